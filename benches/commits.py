@@ -1,0 +1,56 @@
+"""What the outbox costs an application that commits as fast as it can, with one event to an order."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+
+import meter
+from contenders import Bench, prepare
+from database import EVENT_TYPE, Backlog, Database, insert, payload
+from results import OUTBOX_CDC, POLLER, Record
+from servers import ROOT
+from sinks import Queue
+
+SECONDS = 2
+WRITERS = 4
+NO_RELAY = "no relay"
+PAYLOAD = payload(500, ":n::int")
+EVENTS = {
+    "table": insert(Backlog(1), ":n::int", ":n::int"),
+    "tableless": f"SELECT outbox_emit('order', 'o-' || :n::int % 1000, '{EVENT_TYPE}', {PAYLOAD}::json)",
+}
+
+
+def commit_cost(bench: Bench, contenders: Sequence[str]) -> Iterator[Record]:
+    for kind in EVENTS:
+        for contender in (NO_RELAY, *contenders):
+            if kind == "table" or contender != POLLER:
+                figures = measure(bench, kind, contender)
+                reference = f"commits: table, {NO_RELAY}"
+                yield {"step": f"{kind}, {contender}", "contender": contender, "reference": reference, **figures}
+
+
+def measure(bench: Bench, kind: str, contender: str) -> Record:
+    with Database(bench.servers) as database, Queue(bench.servers) as queue, ExitStack() as running:
+        flags = []
+        if kind == "tableless":
+            database.execute((ROOT / "sql/emit.sql").read_text())
+            flags = ["--message-prefix", "outbox"]
+        relay = None
+        if contender != NO_RELAY:
+            prepare(database, contender)
+            relay = running.enter_context(bench.relay(contender, flags=flags if contender == OUTBOX_CDC else ()))
+            database.execute(EVENTS[kind].replace(":n::int", "1"))
+            meter.reach(queue, 1, relay)
+
+        start = database.wal_position()
+        transaction = f"BEGIN;\nINSERT INTO orders (note) VALUES ('confirmed');\n{EVENTS[kind]};\nCOMMIT"
+        with database.writer(transaction, f"-c{WRITERS}", f"-T{bench.scaled(SECONDS)}") as writer:
+            writer.finish()
+        commits = database.value("SELECT count(*) FROM orders")
+        figures = {"commits_per_second": float(re.findall(r"tps = ([\d.]+)", writer.output())[0])}
+        if relay:
+            # A relay that falls behind leaves the application more of the machine.
+            figures["delivered_percent"] = (queue.depth() - 1) / commits * 100
+            meter.reach(queue, commits + 1, relay)
+        return figures | {"wal_bytes_per_commit": (database.wal_position() - start) / commits}

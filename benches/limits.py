@@ -1,0 +1,129 @@
+"""The physical limits: the broker with no Postgres behind it, and a walsender with no broker in front."""
+
+import contextlib
+import select
+import socket
+import struct
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import amqp_socket
+import stream_socket
+from contenders import Route, slot_name
+from database import Backlog, Database, filler
+from process import Failure
+from results import RATE, WALSENDER_LIMIT, Record
+from servers import HOST, Link, Servers
+from sinks import EXCHANGE, Sink, Stream
+
+WRITE_BYTES = 256 * 1024
+
+
+def properties(backlog: Backlog, number: int) -> dict[str, Any]:
+    """What outbox-cdc sends with a row."""
+    correlation_id = f"{number:c>32x}"
+    return {
+        "message_id": str(uuid.uuid4()),
+        "type": backlog.event_type,
+        "content_type": "application/json",
+        "timestamp": int(time.time()),
+        "correlation_id": correlation_id,
+        "delivery_mode": 2,
+        "headers": {
+            "correlation_id": correlation_id,
+            "event_type": backlog.event_type,
+            "event_version": 1,
+            "aggregate_type": "order",
+            "aggregate_id": f"{backlog.aggregate_prefix}{number}",
+            "outbox_position": f"{number:016X}-{0:08X}",
+        },
+    }
+
+
+def batches(backlog: Backlog) -> list[range]:
+    step = max(1, WRITE_BYTES // backlog.payload_bytes)
+    return [range(start, min(start + step, backlog.messages)) for start in range(0, backlog.messages, step)]
+
+
+def amqp_writes(backlog: Backlog, route: Route) -> list[bytes]:
+    body = filler(backlog.payload_bytes).encode()
+    frames = []
+    for number in range(backlog.aggregates if route.key_per_aggregate else 1):
+        suffix = f".{backlog.aggregate_prefix}{number}" if route.key_per_aggregate else ""
+        frames.append(
+            amqp_socket.encode_publish(EXCHANGE, backlog.event_type + suffix, properties(backlog, number), body)
+        )
+    return [b"".join(frames[number % len(frames)] for number in batch) for batch in batches(backlog)]
+
+
+def stream_writes(backlog: Backlog) -> list[bytes]:
+    message = stream_socket.encode_message(properties(backlog, 0), filler(backlog.payload_bytes).encode())
+    return [stream_socket.encode_publish(batch.start, [message] * len(batch)) for batch in batches(backlog)]
+
+
+def pump(connection: socket.socket, writes: list[bytes]) -> None:
+    """Writes as fast as the broker reads, and throws its confirms away."""
+    with contextlib.suppress(OSError, ValueError):
+        for data in writes:
+            connection.sendall(data)
+            while select.select([connection], [], [], 0)[0] and connection.recv(1 << 16):
+                pass
+
+
+@contextlib.contextmanager
+def flood(servers: Servers, sink: Sink, backlog: Backlog, route: Route) -> Iterator[None]:
+    """Publishes the backlog from frames encoded beforehand, with confirms on and no window."""
+    if isinstance(sink, Stream):
+        sink.create()
+        stream = stream_socket.StreamConnection(servers.stream_port)
+        stream.declare_publisher(sink.name)
+        stream.reader.close()
+        connection, writes = stream.socket, stream_writes(backlog)
+    else:
+        writes = amqp_writes(backlog, route)
+        authority = servers.authority if route.link is Link.TLS else None
+        connection = amqp_socket.publisher(servers.amqp_ports[route.link], authority)
+    with connection:
+        threading.Thread(target=pump, args=(connection, writes), daemon=True).start()
+        yield
+
+
+def start_replication(database: Database) -> socket.socket:
+    slot = slot_name(WALSENDER_LIMIT)
+    connection = socket.create_connection((HOST, database.servers.postgres_port), timeout=0.1)
+    startup = f"user\0postgres\0database\0{database.name}\0replication\0database\0\0".encode()
+    query = f"START_REPLICATION SLOT {slot} LOGICAL 0/0 (proto_version '1', publication_names '{slot}')\0".encode()
+    connection.sendall(struct.pack(">IHH", len(startup) + 8, 3, 0) + startup)
+    connection.sendall(struct.pack(">cI", b"Q", len(query) + 4) + query)
+    return connection
+
+
+def walsender(database: Database, backlog: Backlog) -> Record:
+    """Reads the slot in the clear without parsing it. Bytes stand for messages, which are all one size."""
+    sent = f"SELECT max(sent_lsn) >= '{database.value('SELECT pg_current_wal_flush_lsn()')}' FROM pg_stat_replication"
+    buffer = bytearray(1 << 22)
+    received, samples = 0, [(0, time.monotonic())]
+    with start_replication(database) as connection:
+        while True:
+            try:
+                count = connection.recv_into(buffer)
+            except TimeoutError:
+                if received > backlog.messages * backlog.payload_bytes and database.value(sent):
+                    break
+                count = None
+            if count == 0 or time.monotonic() - samples[-1][1] > 30:
+                raise Failure("the walsender stopped")
+            if count:
+                received += count
+                samples.append((received, time.monotonic()))
+                # A reader that is woken for every row slows the walsender down.
+                if count < WRITE_BYTES:
+                    time.sleep(0.0005)
+    # The last thousandth is left out, as a late keepalive would stretch it.
+    warm, done = (next(sample for sample in samples if sample[0] >= received * part) for part in (0.2, 0.999))
+    if warm == done:
+        raise Failure("the backlog was too small to time: raise --scale")
+    return {RATE: (done[0] - warm[0]) / received * backlog.messages / (done[1] - warm[1])}
