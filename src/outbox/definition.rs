@@ -1,0 +1,49 @@
+//! What a slot relays and where to. It is stored, so that a command sends what the relay would send.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{role::Role, shard::Shard};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Definition {
+    /// As SQL would name it. Once resolved, it is schema-qualified and quoted.
+    pub table: String,
+    pub publication: String,
+    pub columns: BTreeMap<Role, String>,
+    /// Pairs of a column and the header that carries it.
+    pub header_columns: Vec<(String, String)>,
+    pub exchange: String,
+    pub routing_key: String,
+    pub allow_unroutable: Vec<String>,
+    pub cloudevents: bool,
+    pub message_prefix: Option<String>,
+    pub shard: Option<Shard>,
+    pub stream: Option<StreamTarget>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StreamTarget {
+    pub name: String,
+    /// How many partitions to give a super stream that has to be created.
+    pub partitions: Option<u16>,
+}
+
+impl Definition {
+    pub fn standard(slot: &str) -> Self {
+        Self {
+            table: "outbox_messages".into(),
+            publication: slot.into(),
+            columns: BTreeMap::new(),
+            header_columns: Vec::new(),
+            exchange: "outbox".into(),
+            routing_key: "{event_type}".into(),
+            allow_unroutable: Vec::new(),
+            cloudevents: false,
+            message_prefix: None,
+            shard: None,
+            stream: None,
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! The outbox's rules, free of I/O: what a row means, what may be sent next, and what may be confirmed.
+
+pub mod backoff;
+pub mod cursor;
+pub mod definition;
+pub mod failure;
+pub mod headers;
+pub mod horizon;
+pub mod lsn;
+pub mod mapping;
+pub mod message;
+pub mod pattern;
+pub mod publishing_id;
+pub mod role;
+pub mod row;
+pub mod shard;
+pub mod tableless;
+pub mod template;
+pub mod window;
+
+/// Short text stays inline, which spares the hot path most of its allocations.
+pub type Text = compact_str::CompactString;
+
+/// A hash that is stored or sent, and so must not change between releases or machines.
+pub fn stable_hash(mut bytes: impl std::io::Read) -> u64 {
+    // Every caller reads from memory, which cannot fail.
+    murmur3::murmur3_x64_128(&mut bytes, 0).unwrap_or_default() as u64
+}
+
+/// Users' text with its control characters escaped, so that it cannot drive a terminal.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
