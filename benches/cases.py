@@ -62,7 +62,7 @@ def race(name: str, summary: str, drain: Drain, *also: str) -> Case:
 
 
 def variant(name: str, summary: str, drain: Drain, *also: str, reference: str = "payload-500b") -> Case:
-    """A setting that Debezium lacks, compared with its figure for the same rows into a quorum queue."""
+    """A setting of outbox-cdc's, compared with Debezium's figure for such rows into a quorum queue."""
     return Case(name, summary, "backlog", drain, (OUTBOX_CDC, *also), reference=reference)
 
 
@@ -84,15 +84,15 @@ CASES = [
         *CONTENDERS,
     ),
     race("payload-100b", "100 B payloads", Drain(replace(STANDARD, payload_bytes=100)), BROKER_LIMIT),
-    race("payload-16kb", "16 kB payloads", Drain(Backlog(16_000, payload_bytes=16_000)), *CONTENDERS),
-    race("payload-1mb", "1 MB payloads", Drain(Backlog(400, 1_000_000, 1)), BROKER_LIMIT, WALSENDER_LIMIT),
-    race("transaction-1", "a row a transaction", Drain(replace(STANDARD, rows_per_transaction=1)), WALSENDER_LIMIT),
+    race("payload-16kb", "16 kB payloads", Drain(Backlog(16_000, payload_bytes=16_000)), BROKER_LIMIT, POLLER),
+    race("payload-1mb", "1 MB payloads", Drain(Backlog(400, 1_000_000, 1)), *CONTENDERS),
+    race("transaction-1", "a row a transaction", Drain(Backlog(70_000, rows_per_transaction=1))),
     race("transaction-100k", "100,000 rows a transaction", Drain(Backlog(200_000, rows_per_transaction=100_000))),
     race("hot-aggregate", "one aggregate", Drain(HOT)),
     race(
         "key-per-aggregate",
         "a routing key for each of 10,000 aggregates",
-        Drain(replace(STANDARD, aggregates=10_000), route=Route(key_per_aggregate=True)),
+        Drain(Backlog(50_000, aggregates=10_000), route=Route(key_per_aggregate=True)),
         BROKER_LIMIT,
     ),
     race("classic-queue", "a classic queue", Drain(STANDARD, sink="classic"), BROKER_LIMIT),

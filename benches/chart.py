@@ -7,7 +7,7 @@ from typing import NamedTuple
 from results import BROKER_LIMIT, OUTBOX_CDC, RATE, WALSENDER_LIMIT, Results
 from tables import number, ratio
 
-WIDTH, LEFT, RIGHT, TOP, ROW = 860, 150, 610, 92, 28
+WIDTH, LEFT, RIGHT, TOP, ROW = 870, 160, 620, 92, 28
 OURS, THEIRS, INK, FAINT, GRID = "#1f6feb", "#afb8c1", "#1f2328", "#59636e", "#e6eaef"
 
 
@@ -22,9 +22,16 @@ def bars(results: Results) -> list[Bar]:
     found = []
     for name in results.names("backlog"):
         ours, theirs = results.median(name, RATE, OUTBOX_CDC), results.better_debezium(name, RATE)
-        broker, walsender = (results.median(name, RATE, limit) for limit in (BROKER_LIMIT, WALSENDER_LIMIT))
+        limits = (results.median(name, RATE, limit) for limit in (BROKER_LIMIT, WALSENDER_LIMIT))
         if ours and theirs:
-            found.append(Bar(name, ours, theirs, broker and min(broker, walsender or broker)))
+            found.append(
+                Bar(
+                    name if results.reference(name) == name else f"{name}*",
+                    ours,
+                    theirs,
+                    min(filter(None, limits), default=None),
+                )
+            )
     return found
 
 
@@ -43,7 +50,7 @@ def render(results: Results) -> str:
     span = math.ceil(max(max(bar.ours, bar.theirs, bar.limit or 0) / bar.theirs for bar in rows))
     unit = (RIGHT - LEFT) / span
     bottom = TOP + ROW * len(rows)
-    height = bottom + 36
+    height = bottom + 60
     bold = ' font-weight="600"'
     columns = RIGHT + 66, RIGHT + 150, RIGHT + 230
 
@@ -56,7 +63,7 @@ def render(results: Results) -> str:
     for x, width, fill, label in (
         (20, 14, OURS, "outbox-cdc"),
         (130, 14, THEIRS, "Debezium, better profile"),
-        (325, 2, INK, "the lower physical limit, where measured"),
+        (325, 2, INK, "the lowest physical limit measured"),
     ):
         parts += [box(x, 48, width, 12, fill), text(x + width + 6, 58, label, fill=FAINT)]
     parts.append(text(columns[2], TOP - 24, "messages a second", "end", FAINT))
@@ -78,6 +85,9 @@ def render(results: Results) -> str:
         ]
         if bar.limit:
             parts.append(box(LEFT + bar.limit / bar.theirs * unit - 1, y + 2, 2, 16, INK))
+    if any(bar.name.endswith("*") for bar in rows):
+        note = "* Debezium's rate is for rows of the same shape into a quorum queue."
+        parts.append(text(20, bottom + 44, note, fill=FAINT))
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" '
         'role="img" font-family="Helvetica, Arial, sans-serif" font-size="13">'

@@ -68,10 +68,12 @@ class Database:
 
     def __exit__(self, *_: object) -> None:
         self.connection.close()
-        admin = self.servers.admin
+        self.free_slots()
+        self.servers.admin.execute(f"DROP DATABASE {self.name} WITH (FORCE)")
+
+    def free_slots(self) -> None:
         walsenders = "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE active"
-        wait_for(lambda: not admin.execute(walsenders).fetchall(), "the slots to be free")
-        admin.execute(f"DROP DATABASE {self.name} WITH (FORCE)")
+        wait_for(lambda: not self.servers.admin.execute(walsenders).fetchall(), "the slots to be free")
 
     def execute(self, statements: str) -> None:
         self.connection.execute(statements)

@@ -35,7 +35,7 @@ def launch(bench: Bench, contenders: Sequence[str]) -> Iterator[Record]:
 
 def memory(bench: Bench, contenders: Sequence[str]) -> Iterator[Record]:
     """A new process empties a backlog. Its rate is left out, since a new JVM spends it compiling."""
-    for record in Drain(Backlog(50_000), fresh_jvm=True)(bench, contenders):
+    for record in Drain(Backlog(40_000), fresh_jvm=True)(bench, contenders):
         yield {name: record[name] for name in ("contender", "peak_megabytes")}
 
 

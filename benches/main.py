@@ -115,8 +115,7 @@ def run_all(options: argparse.Namespace) -> Generator[Record, None, None]:
 def main() -> int:
     options = parse_options()
     if options.list:
-        for case in CASES:
-            print(f"{case.name:20}{case.summary}\n{'':20}  {', '.join(case.contenders(None))}")
+        print("\n".join(f"{case.name:20}{case.summary}\n{'':22}{', '.join(case.contenders(None))}" for case in CASES))
         return 0
     if options.report:
         saved = Results(results.load(options.report))
