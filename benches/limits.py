@@ -38,7 +38,7 @@ def properties(backlog: Backlog, number: int) -> dict[str, Any]:
             "event_version": 1,
             "aggregate_type": "order",
             "aggregate_id": f"{backlog.aggregate_prefix}{number}",
-            "outbox_position": f"{number:016X}-{0:08X}",
+            "outbox_position": f"{number:016X}-{0:010X}",
         },
     }
 

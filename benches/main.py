@@ -18,6 +18,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psycopg
+from pika.exceptions import AMQPError
 
 import chart
 import results
@@ -96,7 +97,7 @@ def measure(bench: Bench, case: Case, run: int, contenders: list[str]) -> Iterat
             figures = {name: float(f"{value:.5g}") for name, value in record.items() if isinstance(value, float)}
             yield labels | record | figures | reference | {"table": case.table}
         print(f"{case.name}, run {run}: {time.monotonic() - started:.1f} s", file=sys.stderr)
-    except (Failure, OSError, psycopg.Error) as error:
+    except (Failure, OSError, AMQPError, psycopg.Error) as error:
         print(f"{case.name}, run {run} failed: {error}", file=sys.stderr)
         yield labels | {"error": str(error) or repr(error)}
 
