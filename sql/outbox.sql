@@ -1,5 +1,5 @@
 -- The outbox. Insert into it in the same transaction as the business change.
-CREATE TABLE outbox_messages (
+CREATE TABLE IF NOT EXISTS outbox_messages (
     outbox_id      uuid         PRIMARY KEY DEFAULT gen_random_uuid(),
     aggregate_type varchar(100) NOT NULL,
     aggregate_id   varchar(100) NOT NULL,

@@ -79,6 +79,26 @@ impl Failure {
         }
     }
 
+    /// Sorts an answer of the stream protocol other than "OK".
+    pub fn stream(code: &rabbitmq_stream_protocol::ResponseCode) -> Self {
+        use rabbitmq_stream_protocol::ResponseCode as Code;
+        let failure = Self::retry(format!("the broker answered {code:?}"));
+        match code {
+            Code::AuthenticationFailure
+            | Code::AuthenticationFailureLoopback
+            | Code::SaslMechanismNotSupported
+            | Code::SaslError => failure.needs("correct the user or password in --stream-url"),
+            Code::VirtualHostAccessFailure => failure.needs("correct the vhost in --stream-url, or grant access to it"),
+            Code::AccessRefused => {
+                failure.needs("let the broker user create and write to the stream, with `rabbitmqctl set_permissions`")
+            }
+            Code::PreconditionFailed => {
+                failure.needs("check that --stream is a valid name, and not that of another kind of queue")
+            }
+            _ => failure,
+        }
+    }
+
     /// Sorts a failed read, write or handshake. A certificate that was rejected will be rejected again.
     pub fn io(error: &std::io::Error) -> Self {
         let failure = Self::retry(error);

@@ -54,6 +54,14 @@ pub struct Position {
     pub index: u64,
 }
 
+impl Position {
+    /// The earliest slot position from which the message is no longer sent.
+    pub fn passed_at(self) -> Lsn {
+        // A commit is known by where its record starts, a message outside a transaction by where it ends.
+        Lsn(self.commit.0.saturating_add(u64::from(self.index > 0)))
+    }
+}
+
 /// Fixed width, so that the text sorts as the position does.
 impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -159,6 +159,15 @@ impl Window {
         self.oldest().filter(|entry| self.rules.policy == Policy::Wait && entry.refusal.is_some())
     }
 
+    pub fn has_refusals(&self) -> bool {
+        self.stuck().is_some() || !self.holding.is_empty()
+    }
+
+    /// Whether an earlier message has been refused since sending last stopped.
+    pub fn is_halted_before(&self, ticket: Ticket) -> bool {
+        self.halted && self.tickets_where(|state| state == State::Refused).next().is_some_and(|first| first < ticket)
+    }
+
     /// When [`Self::next`] may have something to send although nothing else has happened.
     pub fn retry_at(&self) -> Option<Instant> {
         self.retry_at
@@ -171,15 +180,16 @@ impl Window {
             _ if self.held_lanes.is_empty() => None,
             _ => message.lane().filter(|lane| self.held_lanes.contains(lane)),
         };
-        self.push_in_lane(message, lane, now)
+        self.push_again(message, lane, 0, now)
     }
 
-    pub fn push_in_lane(&mut self, message: Message, lane: Option<Lane>, now: Instant) -> Ticket {
+    /// Adds a message with a past: the lane that it was held in, and its attempts so far.
+    pub fn push_again(&mut self, message: Message, lane: Option<Lane>, attempts: u32, now: Instant) -> Ticket {
         let (ticket, weight) = (self.cursor.issue(), message.weight());
         self.bytes += weight;
         self.entries.push_back(Entry {
             message,
-            attempts: 0,
+            attempts,
             refusal: None,
             lane,
             read_at: now,

@@ -1,0 +1,41 @@
+//! Logs go to stderr, as text or JSON.
+
+use std::io::Write;
+
+use tracing::Level;
+use tracing_subscriber::{Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
+
+use super::flags::{Global, LogFormat, LogLevel};
+use crate::outbox::{failure::Failure, printable};
+
+pub fn start(global: &Global) {
+    let level = match global.log_level {
+        LogLevel::Error => Level::ERROR,
+        LogLevel::Warn => Level::WARN,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Debug => Level::DEBUG,
+    };
+    // Only our own lines: a library's can quote a frame, and so a payload or a password.
+    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    let lines = fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    let lines = match global.log_format {
+        LogFormat::Text => lines.with_ansi(console::colors_enabled_stderr()).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+    };
+    tracing_subscriber::registry().with(lines).with(ours).init();
+}
+
+pub fn fatal(global: &Global, failure: &Failure) {
+    if global.log_format == LogFormat::Json {
+        let error_class = if failure.transient { "retry" } else { "operator" };
+        return tracing::error!(
+            error_class,
+            remedy = failure.remedy,
+            instance = crate::relay::instance(),
+            "{}",
+            failure.cause
+        );
+    }
+    let fix = failure.remedy.as_ref().map(|remedy| format!("  fix: {}\n", printable(remedy))).unwrap_or_default();
+    write!(std::io::stderr(), "error: {}\n{fix}", printable(&failure.cause)).ok();
+}

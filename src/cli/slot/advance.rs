@@ -1,0 +1,81 @@
+//! `outbox-cdc slot advance`
+
+use serde_json::json;
+
+use super::Affected;
+use crate::{
+    cli::{
+        flags::{self, Global},
+        output::{self, Consent},
+        target::Target,
+    },
+    outbox::{
+        failure::{Failure, Result},
+        lsn::Lsn,
+    },
+    postgres::{proof, replication::Replication, slot, state::record::Start},
+    relay::setup::Intent,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The new position. The LSN that `slot peek` shows for a message skips its whole transaction, and all before it
+    #[arg(long, value_name = "LSN")]
+    to: Lsn,
+    #[command(flatten)]
+    consent: Consent,
+    #[command(flatten)]
+    outbox: flags::Outbox,
+}
+
+pub async fn run(global: &Global, Args { to, consent, outbox }: Args) -> Result<()> {
+    let target = Target::known(global).await?;
+    let (name, sql, from) = (target.name, &target.sql, target.position()?);
+    if to < from {
+        let remedy = format!(
+            "to send messages again, run `outbox-cdc replay --slot {name} --since TIME` or `outbox-cdc slot reset --slot {name} --from TIME`"
+        );
+        return Err(Failure::operator(
+            format!("the slot is at {from}, and Postgres cannot move a slot back to {to}"),
+            remedy,
+        ));
+    }
+    let end = slot::committed_so_far(sql).await?;
+    if to > end {
+        return Err(Failure::operator(
+            format!("{to} is beyond the end of the WAL, which is at {end}"),
+            "take an LSN from `outbox-cdc slot peek`",
+        ));
+    }
+    let outbox = target.outbox(&outbox).await?;
+    let skipped = Affected::before(&target, Ok(&outbox), to).await;
+    let plan = format!(
+        "{}Advancing {name} from {from} to {to} skips {}.\nTheir rows stay in the table: `outbox-cdc replay` can send them, and `outbox-cdc slot reset` will.",
+        skipped.listing(),
+        skipped.summary()
+    );
+    let mut json = json!({"slot": &**name, "from": from, "to": to, "skipped": skipped.json()});
+    if !consent.ask(&json, &plan, "Skip them?")? {
+        return Ok(());
+    }
+
+    let _lock = target.seize().await?;
+    let mut replication = Replication::connect(&target.server).await?;
+    let (mut record, confirmed) =
+        target.setup(&outbox, false).open(&mut replication, Start::Table, Intent::Relay).await?;
+    // The relay may have delivered some of them while the question was open.
+    if confirmed < to {
+        // The record comes first and is what counts: a crash can move the slot back.
+        (record.resume.lsn, record.ceiling) = (to.max(record.resume.lsn), to.max(record.ceiling));
+        let recorded = sql.atomically("BEGIN", async {
+            proof::doubt_unproven(sql, &mut record, &outbox).await?;
+            record.save(sql).await?;
+            target.record_action("slot advance", &json).await
+        });
+        output::busy("recording the skipped rows", recorded).await?;
+        output::busy("advancing the slot", slot::advance(sql, name, to)).await?;
+    }
+    json["confirmed_lsn"] = json!(confirmed.max(to));
+    consent.format.report(&json, format!("The slot {name} is at {}.", confirmed.max(to)));
+    Ok(())
+}

@@ -1,0 +1,62 @@
+//! Sockets, TLS and secrets, as both adapters need them.
+
+pub mod secret;
+pub mod tls;
+pub mod wire;
+
+use std::{io, time::Duration};
+
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::TcpStream;
+
+use crate::outbox::failure::{Failure, Result};
+
+/// How long a server has to answer something that takes it no real work.
+pub const PROMPTLY: Duration = Duration::from_secs(10);
+
+/// How the kernel notices a peer that vanished without a word.
+#[derive(Clone, Copy, Debug)]
+pub struct Keepalive {
+    pub enabled: bool,
+    pub idle: Duration,
+    pub interval: Duration,
+    pub retries: u32,
+    pub user_timeout: Option<Duration>,
+}
+
+impl Default for Keepalive {
+    fn default() -> Self {
+        let (idle, interval) = (Duration::from_secs(10), Duration::from_secs(5));
+        Self { enabled: true, idle, interval, retries: 3, user_timeout: None }
+    }
+}
+
+pub async fn connect_tcp(host: &str, port: u16, keepalive: Keepalive) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect((host, port)).await?;
+    stream.set_nodelay(true)?;
+    let socket = SockRef::from(&stream);
+    if keepalive.enabled {
+        let probes = TcpKeepalive::new().with_time(keepalive.idle).with_interval(keepalive.interval);
+        socket.set_tcp_keepalive(&probes.with_retries(keepalive.retries))?;
+    }
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_user_timeout(keepalive.user_timeout)?;
+    Ok(stream)
+}
+
+/// Turns silence into a failure that is retried.
+pub async fn within<T, E: Into<Failure>>(
+    deadline: Duration,
+    work: impl Future<Output = std::result::Result<T, E>>,
+) -> Result<T> {
+    match tokio::time::timeout(deadline, work).await {
+        Ok(result) => result.map_err(Into::into),
+        Err(_) => Err(Failure::retry(format!("no answer within {} s", deadline.as_secs()))),
+    }
+}
+
+/// One failure for a list of servers that all failed. An operator is needed if any of them says so.
+pub fn all_failed(failures: Vec<Failure>) -> Failure {
+    let causes: Vec<&str> = failures.iter().map(|failure| failure.cause.as_str()).collect();
+    failures.iter().find(|failure| !failure.transient).cloned().unwrap_or_else(|| Failure::retry(causes.join("; ")))
+}

@@ -1,0 +1,287 @@
+//! The replication connection: a thin client on postgres-protocol, since tokio-postgres has no such mode.
+
+use bytes::BufMut;
+use fallible_iterator::FallibleIterator;
+use postgres_protocol::{
+    authentication::{md5_hash, sasl},
+    message::{
+        backend::{ErrorFields, Message},
+        frontend,
+    },
+};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_postgres::config::{ChannelBinding, SslMode};
+
+use super::{
+    RESET,
+    framing::{self, Frame, Malformed},
+    pgoutput::POSTGRES_EPOCH,
+    server::Server,
+};
+use crate::{
+    net::{self, tls, wire::Wire},
+    outbox::{
+        cursor::Confirmable,
+        failure::{Failure, Result},
+        lsn::Lsn,
+    },
+};
+
+pub struct Replication {
+    wire: Wire,
+    /// The walsender's process id.
+    pub pid: i32,
+}
+
+/// Which cluster this is, and which branch of its history.
+#[derive(Clone, Debug)]
+pub struct System {
+    pub id: String,
+    pub timeline: u32,
+}
+
+impl Replication {
+    pub async fn connect(server: &Server) -> Result<Self> {
+        net::within(server.settings.connect_timeout, Self::open(server)).await.map_err(|failure| {
+            let grant = format!("ALTER ROLE {} REPLICATION", super::identifier(&server.settings.user));
+            failure.during(format!("replication connection to {server}")).if_denied(grant)
+        })
+    }
+
+    async fn open(server: &Server) -> Result<Self> {
+        let (mut socket, mut binding) = (server.socket().await?, None);
+        if server.ssl_mode != SslMode::Disable {
+            let mut request = bytes::BytesMut::new();
+            frontend::ssl_request(&mut request);
+            socket.write_all(&request).await?;
+            // One byte and no more: anything sent behind it in the clear must not pass for TLS data.
+            if socket.read_u8().await? == b'S' {
+                let encrypted = tls::handshake(server.tls.clone(), &server.host.name, socket).await?;
+                binding =
+                    encrypted.get_ref().1.peer_certificates().and_then(|chain| tls::end_point_hash(chain.first()?));
+                socket = Box::new(encrypted);
+            } else if server.ssl_mode == SslMode::Require {
+                return Err(Failure::operator("the server does not support TLS", "turn ssl on, or lower sslmode"));
+            }
+        }
+        let mut this = Self { wire: Wire::new(socket), pid: 0 };
+        let (settings, options) = (&server.settings, server.options());
+        let parameters = [
+            ("user", settings.user.as_str()),
+            ("database", &settings.database),
+            ("replication", "database"),
+            ("client_encoding", "UTF8"),
+            ("application_name", &settings.application_name),
+            ("options", &options),
+        ];
+        frontend::startup_message(parameters, &mut this.wire.output)?;
+        this.authenticate(server, binding).await?;
+        this.rows().await?;
+        if server.version >= 17 {
+            this.query("SET transaction_timeout = 0").await?;
+        }
+        Ok(this)
+    }
+
+    async fn authenticate(&mut self, server: &Server, binding: Option<Vec<u8>>) -> Result<()> {
+        let settings = &server.settings;
+        let refuse = |cause: &str| Failure::operator(cause, "correct --database-url, or the method in pg_hba.conf");
+        let password =
+            || server.host.password.as_deref().map(str::as_bytes).ok_or_else(|| refuse("no password was given"));
+        let binding = binding.filter(|_| settings.channel_binding != ChannelBinding::Disable);
+        let request = self.message().await?;
+        let can_bind = match &request {
+            Message::AuthenticationSasl(offer) => {
+                offer.mechanisms().any(|name| Ok(name == sasl::SCRAM_SHA_256_PLUS))?
+            }
+            _ => false,
+        };
+        if settings.channel_binding == ChannelBinding::Require && !(can_bind && binding.is_some()) {
+            return Err(refuse("channel_binding=require, but the server does not use channel binding"));
+        }
+        match request {
+            Message::AuthenticationOk => return Ok(()),
+            Message::AuthenticationCleartextPassword => frontend::password_message(password()?, &mut self.wire.output)?,
+            Message::AuthenticationMd5Password(body) => {
+                let hash = md5_hash(settings.user.as_bytes(), password()?, body.salt());
+                frontend::password_message(hash.as_bytes(), &mut self.wire.output)?;
+            }
+            Message::AuthenticationSasl(_) => {
+                let (mechanism, binding) = match binding {
+                    Some(hash) if can_bind => {
+                        (sasl::SCRAM_SHA_256_PLUS, sasl::ChannelBinding::tls_server_end_point(hash))
+                    }
+                    Some(_) => (sasl::SCRAM_SHA_256, sasl::ChannelBinding::unrequested()),
+                    None => (sasl::SCRAM_SHA_256, sasl::ChannelBinding::unsupported()),
+                };
+                self.scram(mechanism, sasl::ScramSha256::new(password()?, binding)).await?;
+            }
+            _ => return Err(refuse("the server asks for an authentication method that is not supported")),
+        }
+        match self.message().await? {
+            Message::AuthenticationOk => Ok(()),
+            _ => Err(Malformed("authentication does not end").into()),
+        }
+    }
+
+    async fn scram(&mut self, mechanism: &str, mut exchange: sasl::ScramSha256) -> Result<()> {
+        let out_of_turn = || Failure::from(Malformed("the SCRAM exchange is out of order"));
+        frontend::sasl_initial_response(mechanism, exchange.message(), &mut self.wire.output)?;
+        let Message::AuthenticationSaslContinue(challenge) = self.message().await? else { return Err(out_of_turn()) };
+        exchange.update(challenge.data())?;
+        frontend::sasl_response(exchange.message(), &mut self.wire.output)?;
+        let Message::AuthenticationSaslFinal(proof) = self.message().await? else { return Err(out_of_turn()) };
+        Ok(exchange.finish(proof.data())?)
+    }
+
+    /// Runs SQL or a replication command, and returns its rows as text, with NULL as empty.
+    pub async fn query(&mut self, command: &str) -> Result<Vec<Vec<String>>> {
+        frontend::query(command, &mut self.wire.output)?;
+        self.rows().await
+    }
+
+    /// One value of a command's only row.
+    pub async fn value<T: std::str::FromStr>(&mut self, command: &str, column: usize) -> Result<T> {
+        field(&self.query(command).await?, column)
+    }
+
+    pub async fn identify(&mut self) -> Result<System> {
+        let rows = net::within(net::PROMPTLY, self.query("IDENTIFY_SYSTEM")).await?;
+        Ok(System { id: field(&rows, 0)?, timeline: field(&rows, 1)? })
+    }
+
+    /// Where the server's history left `earlier`, if that timeline is part of it.
+    pub async fn end_of_timeline(&mut self, earlier: u32, current: u32) -> Result<Option<Lsn>> {
+        if earlier > current {
+            return Ok(None);
+        }
+        let history: String = self.value(&format!("TIMELINE_HISTORY {current}"), 1).await?;
+        Ok(history.lines().find_map(|line| {
+            let mut fields = line.split_whitespace();
+            (fields.next()?.parse() == Ok(earlier)).then(|| fields.next()?.parse().ok())?
+        }))
+    }
+
+    /// Sends a START_REPLICATION command and waits for the stream to open.
+    pub async fn start(&mut self, command: &str) -> Result<()> {
+        frontend::query(command, &mut self.wire.output)?;
+        while !matches!(net::within(net::PROMPTLY, self.frame()).await?, Frame::CopyBoth) {}
+        Ok(())
+    }
+
+    /// The next frame among the bytes already received. An error from the server is returned as one.
+    pub fn buffered(&mut self) -> Result<Option<Frame>> {
+        loop {
+            match framing::split(&mut self.wire.input)? {
+                Some(Frame::Other(Message::ErrorResponse(body))) => return Err(reported(body.fields())),
+                Some(Frame::Other(Message::NoticeResponse(body))) => {
+                    // Postgres 18 warns that it found no publication for a change, and goes on without it.
+                    let notice = reported(body.fields());
+                    if notice.remedy.as_deref() == Some(RESET) {
+                        return Err(notice);
+                    }
+                }
+                frame => return Ok(frame),
+            }
+        }
+    }
+
+    /// Sends what is queued and waits for more bytes. Cancel-safe.
+    pub async fn receive(&mut self) -> Result<()> {
+        Ok(self.wire.exchange().await?)
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        !self.wire.output.is_empty()
+    }
+
+    /// Cancel-safe.
+    pub async fn flush(&mut self) -> Result<()> {
+        Ok(self.wire.flush().await?)
+    }
+
+    /// Queues a status update. This is the only place that moves a slot while streaming.
+    pub fn confirm(&mut self, position: Confirmable, wants_reply: bool) {
+        self.status(position.lsn(), wants_reply);
+    }
+
+    /// Queues a status update that confirms nothing.
+    pub fn ping(&mut self) {
+        self.status(Lsn(0), false);
+    }
+
+    fn status(&mut self, position: Lsn, wants_reply: bool) {
+        let output = &mut self.wire.output;
+        output.put_u8(b'd');
+        output.put_u32(38);
+        output.put_u8(b'r');
+        for _written_flushed_applied in 0..3 {
+            output.put_u64(position.0);
+        }
+        output.put_i64(jiff::Timestamp::now().as_microsecond() - POSTGRES_EPOCH);
+        output.put_u8(wants_reply.into());
+    }
+
+    /// Ends the stream. The server's answer proves that it has taken every status update before it.
+    pub async fn finish(mut self) -> Result<()> {
+        frontend::copy_done(&mut self.wire.output);
+        while !matches!(self.frame().await?, Frame::Other(Message::CopyDone)) {}
+        frontend::terminate(&mut self.wire.output);
+        self.flush().await
+    }
+
+    async fn frame(&mut self) -> Result<Frame> {
+        loop {
+            match self.buffered()? {
+                Some(frame) => return Ok(frame),
+                None => self.receive().await?,
+            }
+        }
+    }
+
+    async fn message(&mut self) -> Result<Message> {
+        match self.frame().await? {
+            Frame::Other(message) => Ok(message),
+            _ => Err(Malformed("WAL arrives before it was asked for").into()),
+        }
+    }
+
+    /// Reads until the server is ready again. After an error the connection is of no further use.
+    async fn rows(&mut self) -> Result<Vec<Vec<String>>> {
+        let mut rows = Vec::new();
+        loop {
+            match self.message().await? {
+                Message::DataRow(row) => {
+                    let text =
+                        |range| String::from_utf8_lossy(row.buffer().get(range).unwrap_or_default()).into_owned();
+                    rows.push(row.ranges().map(|range| Ok(range.map(text).unwrap_or_default())).collect()?);
+                }
+                Message::BackendKeyData(key) => self.pid = key.process_id(),
+                Message::ReadyForQuery(_) => return Ok(rows),
+                _ => {}
+            }
+        }
+    }
+}
+
+pub(super) fn field<T: std::str::FromStr>(rows: &[Vec<String>], column: usize) -> Result<T> {
+    let value = rows.first().and_then(|row| row.get(column)?.parse().ok());
+    Ok(value.ok_or(Malformed("a command's answer has an unexpected shape"))?)
+}
+
+fn reported(mut fields: ErrorFields<'_>) -> Failure {
+    let (mut sqlstate, mut message, mut hint) = (String::new(), String::new(), None);
+    while let Ok(Some(field)) = fields.next() {
+        let value = String::from_utf8_lossy(field.value_bytes()).into_owned();
+        match field.type_() {
+            b'C' => sqlstate = value,
+            b'M' => message = value,
+            b'H' => hint = Some(value),
+            _ => {}
+        }
+    }
+    let failure = Failure::postgres(&sqlstate, &message, hint.as_deref());
+    // No such slot or publication, an invalidated slot, or WAL that is gone. The codes are used, and
+    // not the text, because the server may speak another language.
+    if ["42704", "55000", "58P01"].contains(&sqlstate.as_str()) { failure.needs(RESET) } else { failure }
+}

@@ -1,0 +1,137 @@
+//! What the catalogs say about the outbox table.
+
+use std::collections::HashMap;
+
+use tokio_postgres::types::Type;
+
+use super::{name::TableName, server::Sql};
+use crate::outbox::{
+    failure::{Failure, Result},
+    role::{Column, Kind},
+};
+
+#[derive(Clone, Debug)]
+pub struct Table {
+    pub oid: u32,
+    pub schema: String,
+    pub name: String,
+    /// Schema-qualified and quoted.
+    pub qualified: String,
+    pub columns: Vec<Column>,
+    /// Columns that the server fills in.
+    pub defaulted: Vec<String>,
+    pub is_partitioned: bool,
+    /// The kinds of the domains among the column types.
+    domains: HashMap<u32, Kind>,
+}
+
+/// A relation that stores rows: the table itself, or one of its partitions.
+#[derive(Clone, Debug)]
+pub struct Leaf {
+    pub oid: u32,
+    pub qualified: String,
+    /// The transaction that last attached it, or a partition above it. 0 for the table itself.
+    pub attached_by: u32,
+    /// That transaction also created it, so no other can have written to it unseen.
+    pub born_attached: bool,
+    is_logged: bool,
+    is_inheritance_child: bool,
+}
+
+impl Table {
+    pub async fn find(sql: &Sql, name: &str) -> Result<Option<Self>> {
+        let parsed: TableName =
+            name.parse().map_err(|rule| Failure::operator(format!("--table {name} is no table name"), rule))?;
+        let query =
+            "SELECT c.oid, n.nspname::text, c.relname::text, format('%I.%I', n.nspname, c.relname), c.relkind::text
+                     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+                     WHERE c.oid = coalesce(to_regclass($1), to_regclass($2))";
+        let names = [(&parsed.folded() as _, Type::TEXT), (&parsed.verbatim() as _, Type::TEXT)];
+        let Some(row) = sql.query_typed_opt(query, &names).await? else { return Ok(None) };
+        let mut table = Self {
+            oid: row.try_get(0)?,
+            schema: row.try_get(1)?,
+            name: row.try_get(2)?,
+            qualified: row.try_get(3)?,
+            is_partitioned: row.try_get::<_, &str>(4)? == "p",
+            columns: Vec::new(),
+            defaulted: Vec::new(),
+            domains: HashMap::new(),
+        };
+        if !table.is_partitioned && row.try_get::<_, &str>(4)? != "r" {
+            return Err(Failure::operator(
+                format!("{} is not a table", table.qualified),
+                "name the outbox table with --table",
+            ));
+        }
+        let query = "SELECT a.attname::text, a.atttypid, coalesce(nullif(t.typbasetype, 0), t.oid), a.atthasdef
+                     FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
+                     WHERE a.attrelid = $1 AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum";
+        for row in sql.query_typed(query, &[(&table.oid, Type::OID)]).await? {
+            let column = Column { name: row.try_get(0)?, kind: table.kind_of(row.try_get(2)?) };
+            table.domains.insert(row.try_get(1)?, column.kind);
+            table.defaulted.extend(row.try_get::<_, bool>(3)?.then(|| column.name.clone()));
+            table.columns.push(column);
+        }
+        Ok(Some(table))
+    }
+
+    pub fn kind_of(&self, type_oid: u32) -> Kind {
+        match Type::from_oid(type_oid) {
+            Some(Type::JSON | Type::JSONB) => Kind::Json,
+            Some(Type::BYTEA) => Kind::Bytes,
+            Some(Type::TEXT | Type::VARCHAR) => Kind::Text,
+            Some(Type::UUID) => Kind::Uuid,
+            Some(Type::INT2 | Type::INT4 | Type::INT8) => Kind::Integer,
+            Some(Type::NUMERIC | Type::FLOAT4 | Type::FLOAT8) => Kind::Decimal,
+            Some(Type::BOOL) => Kind::Bool,
+            Some(Type::TIMESTAMP | Type::TIMESTAMPTZ | Type::DATE) => Kind::Time,
+            _ => self.domains.get(&type_oid).copied().unwrap_or(Kind::Other),
+        }
+    }
+
+    /// Reads only catalogs, so it does not queue behind a lock on the table.
+    pub async fn leaves(&self, sql: &Sql) -> Result<Vec<Leaf>> {
+        let query = "WITH RECURSIVE tree(oid, attached_by) AS (
+                         SELECT $1, NULL::xid
+                         UNION ALL
+                         SELECT i.inhrelid, CASE WHEN age(tree.attached_by) < age(i.xmin) THEN tree.attached_by ELSE i.xmin END
+                         FROM pg_inherits i JOIN tree ON tree.oid = i.inhparent)
+                     SELECT c.oid, format('%s.%I', c.relnamespace::regnamespace, c.relname),
+                            coalesce(tree.attached_by::text::oid, 0),
+                            coalesce((SELECT xmin FROM pg_type WHERE oid = c.reltype) = tree.attached_by, false),
+                            c.relpersistence = 'p' AND c.relkind = 'r', c.oid <> $1 AND NOT c.relispartition
+                     FROM tree JOIN pg_class c USING (oid) WHERE c.relkind <> 'p'";
+        let rows = sql.query_typed(query, &[(&self.oid, Type::OID)]).await?;
+        let leaves = rows.iter().map(|row| {
+            Ok(Leaf {
+                oid: row.try_get(0)?,
+                qualified: row.try_get(1)?,
+                attached_by: row.try_get(2)?,
+                born_attached: row.try_get(3)?,
+                is_logged: row.try_get(4)?,
+                is_inheritance_child: row.try_get(5)?,
+            })
+        });
+        leaves.collect()
+    }
+}
+
+impl Leaf {
+    /// Fails if inserts here would not reach the slot.
+    pub fn check(&self) -> Result<()> {
+        let name = &self.qualified;
+        if self.is_inheritance_child {
+            let cause = format!(
+                "{name} inherits from the outbox table, and a publication misses children that are added later"
+            );
+            return Err(Failure::operator(cause, "use declarative partitioning, as in sql/outbox_partitioned.sql"));
+        }
+        if !self.is_logged {
+            let cause = format!("{name} is unlogged or foreign, so its rows never reach the WAL");
+            let remedy = format!("ALTER TABLE {name} SET LOGGED; if it has rows, `outbox-cdc slot reset` sends them");
+            return Err(Failure::operator(cause, remedy));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,209 @@
+//! Publishes to a stream or a super stream, with one connection for each partition.
+
+pub mod connection;
+mod envelope;
+pub mod topology;
+
+use std::{
+    collections::VecDeque,
+    task::{Context, Poll},
+};
+
+use bytes::BufMut;
+use rabbitmq_stream_protocol::{
+    ResponseKind,
+    codec::Encoder,
+    commands::{
+        declare_publisher::DeclarePublisherCommand,
+        generic::GenericResponse,
+        query_publisher_sequence::{QueryPublisherRequest, QueryPublisherResponse},
+    },
+};
+
+use self::connection::{CORRELATION, Connection, check};
+use super::{Event, endpoint::Endpoint};
+use crate::outbox::{
+    cursor::Ticket,
+    definition::StreamTarget,
+    failure::{Failure, Reason, Refusal, Result},
+    message::Message,
+    publishing_id, stable_hash,
+};
+
+const PUBLISHER: u8 = 0;
+/// A Publish frame up to its first message: length, key, version, publisher and count.
+const FRAME_HEAD: [u8; 13] = [0, 0, 0, 0, 0, 2, 0, 1, PUBLISHER, 0, 0, 0, 0];
+/// Before each message: its id and its length.
+const ENTRY_HEAD: usize = 12;
+
+/// A message that may be missing from a partition although a later one is there. If the broker's last id
+/// has passed it, sending it again under the same producer would have it discarded.
+#[derive(Clone, Debug)]
+pub struct Hole {
+    producer: String,
+    stream: String,
+    id: u64,
+}
+
+pub struct StreamPublisher {
+    partitions: Vec<Partition>,
+    producer: Option<String>,
+    /// The highest id that any partition has stored for the producer.
+    pub last_id: u64,
+    pub has_hole: bool,
+}
+
+struct Partition {
+    stream: String,
+    connection: Connection,
+    /// The unconfirmed messages, by rising id.
+    pending: VecDeque<(u64, Ticket)>,
+    /// Where in the output the frame that can still grow starts, and how many messages it has.
+    open_frame: Option<(usize, u32)>,
+    last_sent: u64,
+    last_confirmed: u64,
+    first_failed: Option<u64>,
+}
+
+impl StreamPublisher {
+    pub async fn connect(
+        node: &Endpoint,
+        client_name: &str,
+        target: &StreamTarget,
+        producer: Option<&str>,
+        holes: &[Hole],
+    ) -> Result<Self> {
+        let mut control = Connection::open(node, client_name).await?;
+        let streams = topology::find_or_create(&mut control, target).await?;
+        tokio::time::timeout(node.connect_timeout / 4, control.close()).await.ok();
+        // With other partitions a message belongs elsewhere, where the last id says nothing about it.
+        let producer = producer.map(|name| format!("{name}.{:08x}", stable_hash(streams.join("\0").as_bytes()) as u32));
+        let mut this = Self { partitions: Vec::new(), producer, last_id: 0, has_hole: false };
+        for stream in streams {
+            let mut connection = topology::connect_to_leader(node, client_name, &stream).await?;
+            let declare = DeclarePublisherCommand::new(CORRELATION, PUBLISHER, this.producer.clone(), stream.clone());
+            check(connection.call::<GenericResponse>(declare).await?.code())?;
+            if let Some(producer) = &this.producer {
+                let last = last_stored(&mut connection, producer, &stream).await?;
+                this.last_id = this.last_id.max(last);
+                this.has_hole |=
+                    holes.iter().any(|hole| hole.producer == *producer && hole.stream == stream && hole.id <= last);
+            }
+            let pending = VecDeque::new();
+            this.partitions.push(Partition {
+                stream,
+                connection,
+                pending,
+                open_frame: None,
+                last_sent: 0,
+                last_confirmed: 0,
+                first_failed: None,
+            });
+        }
+        Ok(this)
+    }
+
+    pub fn send(&mut self, ticket: Ticket, message: &Message) -> std::result::Result<(), Refusal> {
+        let index = topology::partition_of(message.aggregate_id.as_ref().unwrap_or(&message.id), self.partitions.len());
+        let partition = &mut self.partitions[index];
+        let id = if self.producer.is_some() { publishing_id::of(message) } else { partition.last_sent + 1 };
+        partition.append(id, message)?;
+        partition.last_sent = id;
+        partition.pending.push_back((id, ticket));
+        Ok(())
+    }
+
+    /// Whatever was queued since the last call leaves as one batch, so no timer is involved.
+    pub fn poll_events(&mut self, context: &mut Context<'_>, events: &mut Vec<Event>) -> Poll<Result<()>> {
+        for partition in &mut self.partitions {
+            partition.open_frame = None;
+            while let Poll::Ready(response) = partition.connection.poll_response(context)? {
+                partition.take(response.kind(), events)?;
+            }
+        }
+        if events.is_empty() { Poll::Pending } else { Poll::Ready(Ok(())) }
+    }
+
+    /// `None` if this connection has nothing to add to what was known before it.
+    pub fn holes(&self) -> Option<Vec<Hole>> {
+        let producer = self.producer.as_ref().filter(|_| !self.has_hole)?;
+        let holes = self.partitions.iter().filter_map(|partition| {
+            let passed_over = partition.pending.front().map(|(id, _)| *id).filter(|id| *id < partition.last_confirmed);
+            Some(Hole {
+                producer: producer.clone(),
+                stream: partition.stream.clone(),
+                id: passed_over.or(partition.first_failed)?,
+            })
+        });
+        Some(holes.collect())
+    }
+
+    pub async fn close(self) {
+        futures_util::future::join_all(self.partitions.into_iter().map(|partition| partition.connection.close())).await;
+    }
+}
+
+async fn last_stored(connection: &mut Connection, producer: &str, stream: &str) -> Result<u64> {
+    let answer: QueryPublisherResponse =
+        connection.call(QueryPublisherRequest::new(CORRELATION, producer.into(), stream.into())).await?;
+    // A failed query reads as 0, which would skip the check of the last id, and the crate keeps the code private.
+    if answer
+        != QueryPublisherResponse::new(CORRELATION, rabbitmq_stream_protocol::ResponseCode::Ok, answer.from_response())
+    {
+        return Err(Failure::retry(format!("the broker cannot say what it last stored in {stream}")));
+    }
+    Ok(answer.from_response())
+}
+
+impl Partition {
+    fn append(&mut self, id: u64, message: &Message) -> std::result::Result<(), Refusal> {
+        let (stored, frame_max) = (envelope::seal(message), self.connection.frame_max);
+        let size = stored.encoded_size() as usize;
+        if FRAME_HEAD.len() + ENTRY_HEAD + size > frame_max {
+            return Err(Refusal::new(
+                Reason::TooLarge,
+                format!("it takes {size} bytes, and the broker's stream.frame_max is {frame_max}"),
+            ));
+        }
+        let output = &mut self.connection.wire.output;
+        let before = output.len();
+        let fits = |(start, _): &(usize, u32)| before - start + ENTRY_HEAD + size <= frame_max;
+        let (start, count) = self.open_frame.filter(fits).unwrap_or_else(|| {
+            output.put_slice(&FRAME_HEAD);
+            (before, 0)
+        });
+        output.put_u64(id);
+        output.put_u32(size as u32);
+        if stored.encode(&mut output.writer()).is_err() {
+            output.truncate(before);
+            return Err(Refusal::new(Reason::Invalid, "it cannot be written in AMQP 1.0's format"));
+        }
+        let length = (output.len() - start - 4) as u32;
+        output[start..start + 4].copy_from_slice(&length.to_be_bytes());
+        output[start + 9..start + 13].copy_from_slice(&(count + 1).to_be_bytes());
+        self.open_frame = Some((start, count + 1));
+        Ok(())
+    }
+
+    fn take(&mut self, response: ResponseKind, events: &mut Vec<Event>) -> Result<()> {
+        match response {
+            ResponseKind::PublishConfirm(confirm) => {
+                for id in confirm.publishing_ids {
+                    let index = self.pending.partition_point(|(pending, _)| *pending < id);
+                    if self.pending.get(index).is_some_and(|(pending, _)| *pending == id) {
+                        events.extend(self.pending.remove(index).map(|(_, ticket)| Event::Acked(ticket)));
+                        self.last_confirmed = self.last_confirmed.max(id);
+                    }
+                }
+                Ok(())
+            }
+            // No code here is about the message itself, and nothing may be sent behind a failed one.
+            ResponseKind::PublishError(failed) => {
+                self.first_failed = failed.publishing_errors.iter().map(|error| error.publishing_id).min();
+                let code = failed.publishing_errors.first().map(|error| &error.error_code);
+                Err(Failure::retry(format!("a batch for {} failed: {code:?}", self.stream)))
+            }
+            _ => Ok(()),
+        }
+    }
+}
