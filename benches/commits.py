@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import meter
 from contenders import Bench, prepare
-from database import EVENT_TYPE, Backlog, Database, insert, payload
+from database import EVENT_TYPE, Backlog, Database, headers, insert, payload
 from results import OUTBOX_CDC, POLLER, Record
 from servers import ROOT
 from sinks import Queue
@@ -14,10 +14,10 @@ from sinks import Queue
 SECONDS = 2
 WRITERS = 4
 NO_RELAY = "no relay"
-PAYLOAD = payload(500, ":n::int")
+CONTENT = f"{payload(500, ':n::int')}::json, {headers(':n::int')}::json"
 EVENTS = {
     "table": insert(Backlog(1), ":n::int", ":n::int"),
-    "tableless": f"SELECT outbox_emit('order', 'o-' || :n::int % 1000, '{EVENT_TYPE}', {PAYLOAD}::json)",
+    "tableless": f"SELECT outbox_emit('order', 'o-' || :n::int % 1000, '{EVENT_TYPE}', {CONTENT})",
 }
 
 

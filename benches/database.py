@@ -37,12 +37,16 @@ def payload(size: int, number: str) -> str:
     return f"jsonb_build_object('n', {number}, 'at', extract(epoch FROM clock_timestamp()), 'note', '{note}')"
 
 
+def headers(number: str) -> str:
+    return f"jsonb_build_object('correlation_id', lpad(to_hex({number}), 32, 'c'))"
+
+
 def insert(backlog: Backlog, first: str = "1", last: str = "1") -> str:
     """An INSERT of the events numbered from `first` to `last`."""
     return (
         "INSERT INTO outbox_messages (aggregate_type, aggregate_id, event_type, payload_json, headers_json) "
         f"SELECT 'order', '{backlog.aggregate_prefix}' || i % {backlog.aggregates}, '{backlog.event_type}', "
-        f"{payload(backlog.payload_bytes, 'i')}, jsonb_build_object('correlation_id', lpad(to_hex(i), 32, 'c')) "
+        f"{payload(backlog.payload_bytes, 'i')}, {headers('i')} "
         f"FROM generate_series({first}, {last}) i"
     )
 
