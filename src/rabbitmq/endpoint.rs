@@ -45,6 +45,17 @@ pub struct Endpoint {
     pub connect_timeout: Duration,
 }
 
+impl Endpoint {
+    /// The SASL mechanism, and its response.
+    pub fn credentials(&self) -> (&'static str, String) {
+        if self.external_auth {
+            ("EXTERNAL", "\0".into())
+        } else {
+            ("PLAIN", format!("\0{}\0{}", self.user, self.password))
+        }
+    }
+}
+
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "RabbitMQ at {}:{}", self.host, self.port)

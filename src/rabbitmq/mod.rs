@@ -2,8 +2,8 @@
 
 pub mod amqp;
 pub mod endpoint;
-mod envelope;
 pub mod stream;
+mod transport;
 
 use std::cell::{Cell, RefCell};
 

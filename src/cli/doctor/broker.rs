@@ -57,8 +57,8 @@ fn version(findings: &mut Findings, node: &Endpoint, version: &str) {
 }
 
 async fn amqp(findings: &mut Findings, node: &Endpoint, exchange: &str) -> Result<()> {
-    let publisher = AmqpPublisher::connect(node, CLIENT_NAME).await?;
-    version(findings, node, &publisher.server_version());
+    let mut publisher = AmqpPublisher::connect(node, CLIENT_NAME).await?;
+    version(findings, node, publisher.server_version());
     let is_fixed =
         template::parse(exchange).is_ok_and(|parts| parts.iter().all(|part| matches!(part, Part::Literal(_))));
     let exists = is_fixed && within(PROMPTLY, publisher.has_exchange(exchange)).await?;

@@ -3,7 +3,6 @@
 use std::{
     collections::HashMap,
     task::{Context, Poll, ready},
-    time::{Duration, Instant},
 };
 
 use bytes::{Buf, BufMut};
@@ -13,7 +12,6 @@ use rabbitmq_stream_protocol::{
     commands::{
         close::CloseRequest,
         generic::GenericResponse,
-        heart_beat::HeartBeatCommand,
         open::{OpenCommand, OpenResponse},
         peer_properties::{PeerPropertiesCommand, PeerPropertiesResponse},
         sasl_authenticate::SaslAuthenticateCommand,
@@ -21,30 +19,25 @@ use rabbitmq_stream_protocol::{
         tune::TunesCommand,
     },
 };
-use tokio::time::{Interval, MissedTickBehavior};
 
 use crate::{
-    net::{
-        self, Keepalive, tls,
-        wire::{Socket, Wire},
-    },
+    net,
     outbox::failure::{Failure, Result},
-    rabbitmq::endpoint::Endpoint,
+    rabbitmq::{endpoint::Endpoint, transport::Transport},
 };
 
+const HEARTBEAT: &[u8] = &[0, 0, 0, 4, 0, 23, 0, 1];
 /// Requests are made one at a time, so they need no ids of their own.
 pub const CORRELATION: u32 = 1;
 /// Far above any answer to a publisher. The greeting of an AMQP port reads as a length beyond it.
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 pub struct Connection {
-    pub wire: Wire,
+    pub transport: Transport,
     pub frame_max: usize,
     pub server_version: String,
     /// The host and port by which the cluster knows this node.
     pub advertised: (String, String),
-    heartbeat: Option<Interval>,
-    last_heard: Instant,
 }
 
 pub fn check(code: &ResponseCode) -> Result<()> {
@@ -54,16 +47,12 @@ pub fn check(code: &ResponseCode) -> Result<()> {
 impl Connection {
     pub async fn open(node: &Endpoint, client_name: &str) -> Result<Self> {
         net::within(node.connect_timeout, async {
-            let socket = net::connect_tcp(&node.host, node.port, Keepalive::default()).await;
-            let mut socket: Box<dyn Socket> = Box::new(socket.map_err(|error| {
-                Failure::retry(format!("{error} (streams need `rabbitmq-plugins enable rabbitmq_stream`)"))
-            })?);
-            if let Some(settings) = &node.tls {
-                socket = Box::new(tls::handshake(settings.load()?.into(), &node.host, socket).await?);
-            }
-            let (server_version, advertised, last_heard) = (String::new(), Default::default(), Instant::now());
+            let transport = Transport::open(node).await.map_err(|failure| match failure.transient {
+                true => Failure::retry(format!("{failure} (streams need `rabbitmq-plugins enable rabbitmq_stream`)")),
+                false => failure,
+            })?;
             let mut this =
-                Self { wire: Wire::new(socket), frame_max: 0, server_version, advertised, heartbeat: None, last_heard };
+                Self { transport, frame_max: 0, server_version: String::new(), advertised: Default::default() };
             this.log_in(node, client_name).await?;
             Ok::<_, Failure>(this)
         })
@@ -76,10 +65,7 @@ impl Connection {
         let mut server: PeerPropertiesResponse = self.call(PeerPropertiesCommand::new(CORRELATION, client)).await?;
         self.server_version = server.server_properties.remove("version").unwrap_or_default();
         self.call::<SaslHandshakeResponse>(SaslHandshakeCommand::new(CORRELATION)).await?;
-        let (mechanism, proof) = match node.external_auth {
-            true => ("EXTERNAL", "\0".into()),
-            false => ("PLAIN", format!("\0{}\0{}", node.user, node.password)),
-        };
+        let (mechanism, proof) = node.credentials();
         check(
             self.call::<GenericResponse>(SaslAuthenticateCommand::new(CORRELATION, mechanism.into(), proof.into()))
                 .await?
@@ -89,12 +75,7 @@ impl Connection {
         let offer: TunesCommand = self.answer().await?;
         self.frame_max = Some(offer.max_frame_size).filter(|max| *max > 0).unwrap_or(i32::MAX as u32) as usize;
         self.queue(TunesCommand::new(offer.max_frame_size, node.heartbeat_seconds.into()))?;
-        self.heartbeat = (node.heartbeat_seconds > 0).then(|| {
-            let period = Duration::from_secs(node.heartbeat_seconds.into()) / 2;
-            let mut interval = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
-            interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
-            interval
-        });
+        self.transport.start_heartbeats(node.heartbeat_seconds, HEARTBEAT);
         let mut opened: OpenResponse = self.call(OpenCommand::new(CORRELATION, node.vhost.clone())).await?;
         check(opened.code())?;
         let mut property = |name: &str| opened.connection_properties.remove(name).unwrap_or_default();
@@ -127,29 +108,13 @@ impl Connection {
                     }
                     _ => return Poll::Ready(Ok(response)),
                 },
-                None => {
-                    let patience = self.poll_heartbeat(context)?;
-                    let received = self.wire.poll_exchange(context)?;
-                    if received.is_pending() && patience.is_some_and(|patience| self.last_heard.elapsed() > patience) {
-                        return Poll::Ready(Err(Failure::retry("the broker's heartbeats have stopped")));
-                    }
-                    ready!(received);
-                    self.last_heard = Instant::now();
-                }
+                None => ready!(self.transport.poll_input(context))?,
             }
         }
     }
 
-    /// Queues a heartbeat if one is due, and returns how long the broker may be silent.
-    fn poll_heartbeat(&mut self, context: &mut Context<'_>) -> Result<Option<Duration>> {
-        while self.heartbeat.as_mut().is_some_and(|interval| interval.poll_tick(context).is_ready()) {
-            self.queue(HeartBeatCommand::default())?;
-        }
-        Ok(self.heartbeat.as_ref().map(|interval| interval.period() * 5))
-    }
-
     fn queue(&mut self, request: impl Into<Request>) -> Result<()> {
-        let encoded = request.into().encode(&mut (&mut self.wire.output).writer());
+        let encoded = request.into().encode(&mut (&mut self.transport.wire.output).writer());
         encoded.map_err(|error| Failure::operator(format!("cannot encode a request: {error:?}"), "use a shorter name"))
     }
 
@@ -159,17 +124,17 @@ impl Connection {
     }
 
     fn buffered(&mut self) -> Result<Option<Response>> {
-        let Ok(length) = (&self.wire.input[..]).try_get_u32().map(|length| length as usize + 4) else {
+        let Ok(length) = (&self.transport.wire.input[..]).try_get_u32().map(|length| length as usize + 4) else {
             return Ok(None);
         };
         if length > MAX_ANSWER_BYTES {
             let remedy = "point --stream-url at the rabbitmq_stream plugin's port, 5552 or with TLS 5551";
             return Err(Failure::operator("the port does not speak the stream protocol", remedy));
         }
-        if self.wire.input.len() < length {
+        if self.transport.wire.input.len() < length {
             return Ok(None);
         }
-        let frame = self.wire.input.split_to(length);
+        let frame = self.transport.wire.input.split_to(length);
         Response::decode(&frame)
             .map(|(_, response)| Some(response))
             .map_err(|_| Failure::retry("the broker sent a frame that is not understood"))

@@ -165,7 +165,7 @@ impl Partition {
                 format!("it takes {size} bytes, and the broker's stream.frame_max is {frame_max}"),
             ));
         }
-        let output = &mut self.connection.wire.output;
+        let output = &mut self.connection.transport.wire.output;
         let before = output.len();
         let fits = |(start, _): &(usize, u32)| before - start + ENTRY_HEAD + size <= frame_max;
         let (start, count) = self.open_frame.filter(fits).unwrap_or_else(|| {

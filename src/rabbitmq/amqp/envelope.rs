@@ -1,0 +1,153 @@
+//! A message as the frames of a `basic.publish`, written straight into the connection's buffer.
+
+use bytes::{BufMut, BytesMut};
+use compact_str::ToCompactString;
+
+use crate::outbox::{
+    Text,
+    failure::{Reason, Refusal},
+    headers::{Header, is_short_text},
+    message::{Message, SHORT_TEXT_BYTES},
+};
+
+const METHOD_FRAME: u8 = 1;
+const HEADER_FRAME: u8 = 2;
+const BODY_FRAME: u8 = 3;
+const FRAME_END: u8 = 0xCE;
+const FRAME_OVERHEAD: usize = 8;
+const BASIC_CLASS: u16 = 60;
+const PUBLISH_METHOD: u16 = 40;
+const MANDATORY: u8 = 1;
+const PERSISTENT: u8 = 2;
+
+type Written = Result<(), Refusal>;
+
+/// Appends all of the message or none of it. What would make the broker close the connection is refused.
+pub fn write(output: &mut BytesMut, channel: u16, frame_max: usize, message: &Message) -> Written {
+    let start = output.len();
+    frames(output, channel, frame_max, message).inspect_err(|_| output.truncate(start))
+}
+
+fn frames(output: &mut BytesMut, channel: u16, frame_max: usize, message: &Message) -> Written {
+    frame(output, METHOD_FRAME, channel, |output| {
+        [BASIC_CLASS, PUBLISH_METHOD, 0].into_iter().for_each(|field| output.put_u16(field));
+        short(output, "exchange", &message.exchange)?;
+        short(output, "routing key", &message.routing_key)?;
+        output.put_u8(MANDATORY);
+        Ok(())
+    })?;
+    let start = output.len();
+    frame(output, HEADER_FRAME, channel, |output| properties(output, message))?;
+    let size = output.len() - start;
+    if size > frame_max {
+        return Err(Refusal::new(
+            Reason::TooLarge,
+            format!("its headers take {size} bytes, and the broker's frame_max is {frame_max}"),
+        ));
+    }
+    let chunks = message.body.chunks(frame_max - FRAME_OVERHEAD);
+    output.reserve(message.body.len() + chunks.len() * FRAME_OVERHEAD);
+    for chunk in chunks {
+        frame(output, BODY_FRAME, channel, |output| bytes(output, chunk))?;
+    }
+    Ok(())
+}
+
+/// The order is the protocol's, and each flag says that its property follows.
+fn properties(output: &mut BytesMut, message: &Message) -> Written {
+    // Only the type can be too long for its property, and it is a header as well.
+    let kind = message.event_type.as_ref().filter(|kind| is_short_text(kind));
+    let expiration = message.expiration_ms.map(|milliseconds| milliseconds.to_compact_string());
+    let present = [
+        message.content_type.is_some(),
+        false, // content encoding
+        true,  // headers
+        true,  // delivery mode
+        message.priority.is_some(),
+        message.correlation_id.is_some(),
+        message.reply_to.is_some(),
+        expiration.is_some(),
+        true, // message id
+        true, // timestamp
+        kind.is_some(),
+    ];
+    output.put_u16(BASIC_CLASS);
+    output.put_u16(0);
+    output.put_u64(message.body.len() as u64);
+    output.put_u16(present.into_iter().zip((0..16).rev()).map(|(is_present, bit)| u16::from(is_present) << bit).sum());
+    message.content_type.iter().try_for_each(|text| short(output, "content type", text))?;
+    table(output, message.headers())?;
+    output.put_u8(PERSISTENT);
+    output.extend(message.priority);
+    [&message.correlation_id, &message.reply_to, &expiration]
+        .into_iter()
+        .flatten()
+        .try_for_each(|text| short(output, "property", text))?;
+    short(output, "id", &message.id)?;
+    output.put_u64(u64::try_from(message.timestamp / 1_000_000).unwrap_or_default());
+    kind.iter().try_for_each(|text| short(output, "type", text))
+}
+
+fn table<'a>(output: &mut BytesMut, mut fields: impl Iterator<Item = &'a (Text, Header)>) -> Written {
+    sized(output, |output| {
+        fields.try_for_each(|(name, header)| {
+            short(output, "longest header name", name)?;
+            value(output, header)
+        })
+    })
+}
+
+fn value(output: &mut BytesMut, header: &Header) -> Written {
+    output.put_u8(match header {
+        Header::Null => b'V',
+        Header::Bool(_) => b't',
+        Header::Integer(_) => b'l',
+        Header::Float(_) => b'd',
+        Header::Text(_) => b'S',
+        Header::List(_) => b'A',
+        Header::Table(_) => b'F',
+    });
+    match header {
+        Header::Null => Ok(()),
+        Header::Bool(flag) => bytes(output, &[u8::from(*flag)]),
+        Header::Integer(integer) => bytes(output, &integer.to_be_bytes()),
+        Header::Float(float) => bytes(output, &float.to_be_bytes()),
+        Header::Text(text) => sized(output, |output| bytes(output, text.as_bytes())),
+        Header::List(items) => sized(output, |output| items.iter().try_for_each(|item| value(output, item))),
+        Header::Table(fields) => table(output, fields.iter()),
+    }
+}
+
+pub fn check_short(what: &str, text: &str) -> Written {
+    let detail =
+        || format!("its {what} takes {} bytes, and AMQP allows {SHORT_TEXT_BYTES}, none of them NUL", text.len());
+    if is_short_text(text) { Ok(()) } else { Err(Refusal::new(Reason::Invalid, detail())) }
+}
+
+fn short(output: &mut BytesMut, what: &str, text: &str) -> Written {
+    check_short(what, text)?;
+    output.put_u8(text.len() as u8);
+    bytes(output, text.as_bytes())
+}
+
+fn bytes(output: &mut BytesMut, bytes: &[u8]) -> Written {
+    output.extend_from_slice(bytes);
+    Ok(())
+}
+
+fn frame(output: &mut BytesMut, kind: u8, channel: u16, content: impl FnOnce(&mut BytesMut) -> Written) -> Written {
+    output.put_u8(kind);
+    output.put_u16(channel);
+    sized(output, content)?;
+    bytes(output, &[FRAME_END])
+}
+
+/// Writes the content behind its length.
+fn sized(output: &mut BytesMut, content: impl FnOnce(&mut BytesMut) -> Written) -> Written {
+    output.put_u32(0);
+    let start = output.len();
+    content(output)?;
+    let length = (output.len() - start) as u32;
+    output[start - 4..start].copy_from_slice(&length.to_be_bytes());
+    Ok(())
+}
