@@ -35,7 +35,11 @@ def backfill_and_replay(bench: Bench, _: Sequence[str]) -> Iterator[Record]:
 
 
 def status(bench: Bench) -> Record:
-    return {"seconds": statistics.median(run(bench, "status", "--json")["seconds"] for _ in range(3))}
+    """The median of as many calls as start within half a second."""
+    times: list[float] = []
+    while sum(times) < 0.5:
+        times.append(run(bench, "status", "--json")["seconds"])
+    return {"seconds": statistics.median(times)}
 
 
 @dataclass(frozen=True)
