@@ -1,5 +1,6 @@
 -- Version 1 of the relay's own schema. The relay applies it; a later version is a new file.
-CREATE TABLE outbox_cdc.version (version integer NOT NULL);
+-- Every table has a key, or a FOR ALL TABLES publication would make its updates fail.
+CREATE TABLE outbox_cdc.version (version integer PRIMARY KEY);
 INSERT INTO outbox_cdc.version VALUES (0);
 
 CREATE TABLE outbox_cdc.slots (

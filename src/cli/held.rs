@@ -286,6 +286,14 @@ async fn select(target: &Target<'_>, selection: &Selection) -> Result<(Filter, V
     Ok((filter, listed, total, json))
 }
 
+fn agrees(consent: &Consent, json: &Value, plan: &str, question: &str) -> Result<bool> {
+    if json["count"] == 0 {
+        consent.format.report(json, "No messages are held.");
+        return Ok(false);
+    }
+    consent.ask(json, plan, question)
+}
+
 impl Correction {
     fn body(&self, listed: &[Listed]) -> Result<Option<Vec<u8>>> {
         let read = |path: &PathBuf| {
@@ -365,7 +373,7 @@ async fn retry(target: &Target<'_>, selection: &Selection, correction: Correctio
         table(&listed, total),
         output::count(total as u64, "message")
     );
-    if !consent.ask(&json, &plan, "Retry?")? {
+    if !agrees(consent, &json, &plan, "Retry?")? {
         return Ok(());
     }
     let store = target.held();
@@ -393,7 +401,7 @@ async fn discard(target: &Target<'_>, selection: &Selection, consent: &Consent) 
         table(&listed, total),
         output::count(total as u64, "message")
     );
-    if !consent.ask(&json, &plan, "Discard?")? {
+    if !agrees(consent, &json, &plan, "Discard?")? {
         return Ok(());
     }
     let store = target.held();

@@ -81,9 +81,11 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
         None => {
             let _lock = target.seize().await?;
             let setup = target.setup(&outbox, !args.creation.failover.no_failover);
-            let opened =
-                output::busy("creating the slot", setup.open(&mut replication, args.creation.start(), Intent::Init))
-                    .await?;
+            let opened = output::busy(
+                "creating the slot",
+                setup.open(&mut replication, args.creation.start(), Intent::Operator),
+            )
+            .await?;
             target.record_action("init", &json!({"table": outbox.table.qualified, "lsn": opened.1})).await?;
             opened
         }

@@ -5,7 +5,10 @@ use std::io::Write;
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
 
-use super::flags::{Global, LogFormat, LogLevel};
+use super::{
+    flags::{Global, LogFormat, LogLevel},
+    output::for_slot,
+};
 use crate::outbox::{failure::Failure, printable};
 
 pub fn start(global: &Global) {
@@ -26,16 +29,11 @@ pub fn start(global: &Global) {
 }
 
 pub fn fatal(global: &Global, failure: &Failure) {
+    let remedy = failure.remedy.as_ref().map(|remedy| for_slot(remedy, global.slot.as_deref().unwrap_or_default()));
     if global.log_format == LogFormat::Json {
         let error_class = if failure.transient { "retry" } else { "operator" };
-        return tracing::error!(
-            error_class,
-            remedy = failure.remedy,
-            instance = crate::relay::instance(),
-            "{}",
-            failure.cause
-        );
+        return tracing::error!(error_class, remedy, instance = crate::relay::instance(), "{}", failure.cause);
     }
-    let fix = failure.remedy.as_ref().map(|remedy| format!("  fix: {}\n", printable(remedy))).unwrap_or_default();
+    let fix = remedy.map(|remedy| format!("  fix: {}\n", printable(&remedy))).unwrap_or_default();
     write!(std::io::stderr(), "error: {}\n{fix}", printable(&failure.cause)).ok();
 }

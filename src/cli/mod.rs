@@ -139,7 +139,7 @@ fn with_variables(command: clap::Command) -> clap::Command {
             && !["exchange", "routing-key"].contains(&long);
         let arg = if is_blank { arg } else { arg.env(variable).hide_env_values(true) };
         match arg.get_action() {
-            ArgAction::SetTrue => arg.value_parser(BoolishValueParser::new()).hide_possible_values(true),
+            ArgAction::SetTrue => arg.value_parser(BoolishValueParser::new()),
             _ => arg.ignore_case(true),
         }
     };

@@ -75,6 +75,15 @@ impl Consent {
     }
 }
 
+/// Adds `--slot` to the commands that a remedy quotes, so that they can be pasted.
+pub fn for_slot(remedy: &str, slot: &str) -> String {
+    let complete = |part: &str| match part.starts_with("outbox-cdc ") && !part.contains("--slot") {
+        true => format!("{part} --slot {slot}"),
+        false => part.to_owned(),
+    };
+    remedy.split('`').map(complete).collect::<Vec<_>>().join("`")
+}
+
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::NOTHING);

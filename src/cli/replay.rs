@@ -84,10 +84,10 @@ impl Filter {
                     outbox.required(Role::CreatedAt)?,
                     literal(&time.instant.to_string())
                 ));
-                words.push(format!("created {word} {time}"));
+                words.push(format!("a creation time {word} {time}"));
             }
         }
-        Ok((conditions.join(" AND "), words.join(", ")))
+        Ok((conditions.join(" AND "), words.join(" and ")))
     }
 }
 
@@ -130,9 +130,11 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
             .then(|| format!("\nLeft out: {}, for `outbox-cdc held retry` to send.", output::count(held, "held row"))),
     );
     let mut json = json!({"slot": &**target.name, "filter": words, "destination": destination, "rows": total, "held_rows": held, "sent": 0});
-    if total == 0 {
-        args.consent.format.report(&json, plan);
-        return Ok(());
+    if total + held == 0 {
+        return Err(Failure::operator(
+            format!("no row of {} has {words}", outbox.table.qualified),
+            "check the filter; pruned rows cannot be replayed",
+        ));
     }
     if !args.consent.ask(&json, &plan, "Send them?")? {
         return Ok(());

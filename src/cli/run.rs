@@ -54,7 +54,7 @@ pub struct Args {
     /// How long to drain after SIGTERM
     #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration)]
     shutdown_timeout: Duration,
-    /// Serve /metrics, /healthz and /readyz here, as in 127.0.0.1:9187
+    /// Serve /metrics, /healthz and /readyz here, as in 127.0.0.1:9464
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
     #[command(flatten)]
@@ -111,7 +111,7 @@ fn options(global: &Global, args: Args) -> Result<Options> {
     })
 }
 
-/// `:9187` means every interface, as it does for other exporters.
+/// `:9464` means every interface, as it does for other exporters.
 async fn bind(address: &str) -> Result<TcpListener> {
     let address = address.trim();
     let address = if address.starts_with(':') { format!("0.0.0.0{address}") } else { address.into() };

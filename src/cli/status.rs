@@ -134,8 +134,11 @@ impl Status {
         let slot = target.slot.as_ref().ok_or_else(|| continuity::lost(target.name))?;
         let (from, outbox) = (target.position()?, target.outbox(flags).await?);
         let mut replication = Replication::connect(server).await?;
-        let known = record.filter(|record| record.phase != Phase::Dropped).map(|record| &record.identity);
-        continuity::verify(server, sql, &mut replication, slot, &outbox, known).await?;
+        let known = record.filter(|record| record.phase != Phase::Dropped);
+        let (confirmed, now) =
+            continuity::verify(server, sql, &mut replication, slot, &outbox, known.map(|record| &record.identity))
+                .await?;
+        known.iter().try_for_each(|record| record.check_unmoved(&now, confirmed))?;
         self.pending_messages = Some(0);
         let counted = tokio::time::timeout(counting_time, self.count(target, &outbox, replication, from)).await;
         self.pending_is_lower_bound = counted.is_err();
@@ -196,13 +199,13 @@ impl Status {
             rows.push((
                 "held",
                 format!(
-                    "{} being retried, {} failed; see `outbox-cdc held list`",
+                    "{} waiting or queued, {} failed; see `outbox-cdc held list`",
                     self.held_messages, self.failed_messages
                 ),
             ));
         }
         if let Some(blocker) = &self.blocker {
-            rows.extend([("blocked", blocker.cause.clone()), ("fix", blocker.remedy.clone())]);
+            rows.extend([("blocked", blocker.cause.clone()), ("fix", output::for_slot(&blocker.remedy, &self.slot))]);
         }
         rows.into_iter().map(|(name, value)| [name.into(), value]).collect()
     }

@@ -62,3 +62,13 @@ impl Wire {
         Pin::new(&mut self.socket).poll_flush(context)
     }
 }
+
+/// Writes the content behind its length, which is four bytes in both of RabbitMQ's protocols.
+pub fn sized<T>(output: &mut BytesMut, content: impl FnOnce(&mut BytesMut) -> T) -> T {
+    output.extend_from_slice(&[0; 4]);
+    let start = output.len();
+    let result = content(output);
+    let length = (output.len() - start) as u32;
+    output[start - 4..start].copy_from_slice(&length.to_be_bytes());
+    result
+}

@@ -43,7 +43,10 @@ pub struct System {
 impl Replication {
     pub async fn connect(server: &Server) -> Result<Self> {
         net::within(server.settings.connect_timeout, Self::open(server)).await.map_err(|failure| {
-            let grant = format!("ALTER ROLE {} REPLICATION", super::identifier(&server.settings.user));
+            let grant = format!(
+                "ALTER ROLE {0} REPLICATION, or on Amazon RDS GRANT rds_replication TO {0}",
+                super::identifier(&server.settings.user)
+            );
             failure.during(format!("replication connection to {server}")).if_denied(grant)
         })
     }

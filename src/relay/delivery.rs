@@ -138,7 +138,7 @@ impl<'a> Delivery<'a> {
         }
         tracing::warn!(
             unconfirmed = self.window().len(),
-            "stopping before everything read was delivered; the slot keeps the rest"
+            "letting go before everything read was delivered; the slot keeps the rest"
         );
     }
 }

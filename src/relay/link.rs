@@ -8,7 +8,7 @@ use crate::{
         Text, backoff,
         cursor::Ticket,
         failure::{Failure, Reason, Refusal, Result},
-        pattern,
+        pattern, printable,
         window::{Outcome, Policy, Window},
     },
     postgres::state::record::Blocker,
@@ -19,6 +19,8 @@ use crate::{
 /// out, so that a message too large for a slow link still gets through.
 const CONFIRM_DEADLINE: Duration = Duration::from_secs(20);
 const MAX_DOUBLINGS: u32 = 5;
+/// A message that stays refused is logged again after this many attempts, which is about a minute.
+const REMINDER_ATTEMPTS: u32 = 16;
 
 pub struct Link<'a> {
     broker: &'a Broker,
@@ -253,19 +255,20 @@ fn report(delivery: &Delivery<'_>, window: &Window, ticket: Ticket, refusal: &Re
     if delivery.rules.policy != Policy::Wait {
         return log::refused(entry, refusal, &format!("{remedy}. It is held and retried; see `outbox-cdc held list`"));
     }
-    // Those behind the first will come again, and be reported then.
-    if !window.is_halted_before(ticket) {
-        let remedy = format!(
-            "{remedy}. To set it aside and go on: `outbox-cdc held add {}`",
-            crate::outbox::printable(&message.id)
-        );
-        log::refused(entry, refusal, &remedy);
-        let blocker = Blocker::new(format!("{message} is refused, {refusal}"), remedy);
-        block(
-            delivery,
-            Some(Blocker { message_id: Some(message.id.to_string()), reason: Some(refusal.reason), ..blocker }),
-        );
+    // Those behind the first will come again, and be reported then. A replay reports to its terminal.
+    if window.is_halted_before(ticket) || !delivery.is_main {
+        return;
     }
+    let remedy = format!("{remedy}. To set it aside and go on: `outbox-cdc held add {}`", printable(&message.id));
+    let blocker = Blocker::new(format!("{message} is refused, {refusal}"), &remedy);
+    let is_news = delivery.progress.snapshot().broker_blocker.is_none_or(|known| known.cause != blocker.cause);
+    if is_news || entry.attempts.is_multiple_of(REMINDER_ATTEMPTS) {
+        log::refused(entry, refusal, &remedy);
+    }
+    block(
+        delivery,
+        Some(Blocker { message_id: Some(message.id.to_string()), reason: Some(refusal.reason), ..blocker }),
+    );
 }
 
 fn block(delivery: &Delivery<'_>, blocker: Option<Blocker>) {

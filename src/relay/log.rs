@@ -39,7 +39,7 @@ fn class(entry: &Entry) -> &'static str {
 pub fn settled(entry: &Entry, outcome: Outcome) {
     match (outcome, &entry.refusal) {
         (Outcome::Published, None) => about!(debug, entry, "none", "published"),
-        (Outcome::Published, Some(_)) => about!(info, entry, class(entry), "published after a refusal"),
+        (Outcome::Published, Some(_)) => about!(info, entry, "none", "published after a refusal"),
         (Outcome::Unrouted, _) => {
             about!(debug, entry, "unroutable", "no queue is bound, which --allow-unroutable allows")
         }
@@ -49,6 +49,10 @@ pub fn settled(entry: &Entry, outcome: Outcome) {
 
 pub fn refused(entry: &Entry, refusal: &Refusal, way_out: &str) {
     about!(warn, entry, refusal.reason.name(), "refused, {refusal}. Fix: {way_out}");
+}
+
+pub fn released(entry: &Entry) {
+    about!(info, entry, "none", "published a held message");
 }
 
 pub fn failed(entry: &Entry) {

@@ -96,6 +96,10 @@ async fn attempt(session: &Session<'_>, store: Held<'_>, link: &mut Link<'_>, du
                 refused.push((held, refusal.to_string(), pause));
             }
             _ => {
+                // Those that were only queued behind it were never reported, and need no last word.
+                if held.attempts > 0 || held.revision > 0 {
+                    log::released(&entry);
+                }
                 released.push(held);
                 delivered.push((entry, outcome));
             }

@@ -36,13 +36,13 @@ pub struct Setup<'a> {
     pub failover: bool,
 }
 
-/// Who is asking for a slot that does not exist.
+/// Who is asking, which decides what to make of a slot that is missing or has moved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Intent {
     /// A relay, whose slot name may be a typo.
     Relay,
     /// An operator who means it.
-    Init,
+    Operator,
 }
 
 impl Setup<'_> {
@@ -66,16 +66,14 @@ impl Setup<'_> {
             continuity::verify(self.server, self.sql, replication, &slot, self.outbox, known).await?;
 
         let is_adopted = known.is_none();
+        if let Some(record) = record.as_ref().filter(|_| !is_adopted && intent == Intent::Relay) {
+            record.check_unmoved(&identity, confirmed)?;
+        }
         let mut record = self.carry_over(record, identity).await?;
         let has_jumped = confirmed > record.ceiling;
         if is_adopted {
             record.phase = Phase::Streaming;
             self.announce_adoption(confirmed);
-        } else if has_jumped {
-            let (slot, ceiling) = (self.slot, record.ceiling);
-            tracing::warn!(
-                "the slot {slot} is at {confirmed}, and no relay took it past {ceiling}. Rows in between are not sent. Fix: {RESET}"
-            );
         }
         record.ceiling = record.ceiling.max(confirmed);
         let saved = async {

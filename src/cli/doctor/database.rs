@@ -198,6 +198,7 @@ async fn slot_health(
         {
             let now = continuity::Identity::read(server, sql, replication.identify().await?, outbox).await?;
             record.identity.check(&now, replication, outbox, confirmed).await?;
+            record.check_unmoved(&now, confirmed)?;
         }
         Ok(format!("is at {confirmed}, {} behind", output::bytes(slot.lag_bytes())))
     };

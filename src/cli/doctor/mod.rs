@@ -82,20 +82,20 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
         findings.fault("broker", failure);
     }
 
+    let slot = global.slot()?;
     let rows = findings.0.iter().flat_map(|Finding { check, level, detail, fix }| {
         let level = match level {
             Level::Ok => "ok",
             Level::Warning => "warning",
             Level::Fault => "FAULT",
         };
-        std::iter::once([level.into(), (*check).into(), detail.clone()])
-            .chain(fix.iter().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]))
+        std::iter::once([level.into(), (*check).into(), detail.clone()]).chain(
+            fix.iter().map(|fix| [String::new(), String::new(), format!("fix: {}", output::for_slot(fix, slot))]),
+        )
     });
     let faults = findings.0.iter().filter(|finding| finding.level == Level::Fault).count();
-    args.format.report(
-        &json!({"slot": &**global.slot()?, "faults": faults, "findings": findings.0}),
-        output::table(["", "", ""], rows),
-    );
+    args.format
+        .report(&json!({"slot": &**slot, "faults": faults, "findings": findings.0}), output::table(["", "", ""], rows));
     if faults == 0 {
         Ok(())
     } else {

@@ -62,17 +62,20 @@ pub async fn run(global: &Global, Args { to, consent, outbox }: Args) -> Result<
     let _lock = target.seize().await?;
     let mut replication = Replication::connect(&target.server).await?;
     let (mut record, confirmed) =
-        target.setup(&outbox, false).open(&mut replication, Start::Table, Intent::Relay).await?;
+        target.setup(&outbox, false).open(&mut replication, Start::Table, Intent::Operator).await?;
     // The relay may have delivered some of them while the question was open.
-    if confirmed < to {
-        // The record comes first and is what counts: a crash can move the slot back.
-        (record.resume.lsn, record.ceiling) = (to.max(record.resume.lsn), to.max(record.ceiling));
-        let recorded = sql.atomically("BEGIN", async {
+    let moves = confirmed < to;
+    let recorded = sql.atomically("BEGIN", async {
+        if moves {
+            // The record comes first and is what counts: a crash can move the slot back.
+            (record.resume.lsn, record.ceiling) = (to.max(record.resume.lsn), to.max(record.ceiling));
             proof::doubt_unproven(sql, &mut record, &outbox).await?;
             record.save(sql).await?;
-            target.record_action("slot advance", &json).await
-        });
-        output::busy("recording the skipped rows", recorded).await?;
+        }
+        target.record_action("slot advance", &json).await
+    });
+    output::busy("recording the skipped rows", recorded).await?;
+    if moves {
         output::busy("advancing the slot", slot::advance(sql, name, to)).await?;
     }
     json["confirmed_lsn"] = json!(confirmed.max(to));

@@ -32,6 +32,10 @@ pub struct Args {
 pub async fn run(global: &Global, args: Args) -> Result<()> {
     let target = Target::known(global).await?;
     let (name, sql) = (target.name, &target.sql);
+    if target.slot.is_none() && target.record.as_ref().is_some_and(|record| record.phase == Phase::Dropped) {
+        args.consent.format.report(&json!({"slot": &**name}), format!("The slot {name} is dropped already."));
+        return Ok(());
+    }
     // The table may be gone already.
     let outbox = target.outbox(&args.outbox).await;
     let undelivered =
@@ -39,8 +43,7 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
     let held = if target.record.is_some() { target.held().counts().await? } else { Counts::default() };
     let (held, owed) = ((held.held + held.failed) as u64, target.record.as_ref().map_or(0, Record::backfill_left));
 
-    let mut plan =
-        format!("{}Dropping {name} leaves undelivered: {} in the slot", undelivered.listing(), undelivered.summary());
+    let mut plan = format!("{}Dropping {name} leaves undelivered: {}", undelivered.listing(), undelivered.summary());
     plan.extend((owed > 0).then(|| format!(", {} of a backfill", output::count(owed, "row"))));
     plan.extend((held > 0).then(|| format!(", {}", output::count(held, "held message"))));
     plan += ".\nIts relays exit, and pruning no longer waits for it. The table and the publication stay.";

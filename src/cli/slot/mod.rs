@@ -89,7 +89,11 @@ impl Affected {
 
     fn summary(&self) -> String {
         let count = output::count(self.count, "message");
-        self.cut_short.as_ref().map_or_else(|| count.clone(), |why| format!("at least {count} ({why})"))
+        match &self.cut_short {
+            None => count,
+            Some(why) if self.count == 0 => format!("an unknown number of messages ({why})"),
+            Some(why) => format!("at least {count} ({why})"),
+        }
     }
 
     /// Empty, or lines that each end with a newline.

@@ -49,7 +49,7 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
     }
     let (start, rows) = match &args.from {
         None => (Start::Table, "that are not surely delivered".into()),
-        Some(TypedTime::Ago(age)) if age.is_zero() => (Start::Now, "as --from now asks".into()),
+        Some(TypedTime::Ago(age)) if age.is_zero() => (Start::Now, "since it starts from now".into()),
         Some(time) => {
             time.resolve(sql).await.map(|time| (Start::Since(time.instant), format!("created since {time}")))?
         }
@@ -86,15 +86,10 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
     if given_up > 0 {
         plan += &format!("- skips {} that may never have been delivered\n", output::count(given_up, "row"));
     }
-    plan += &match &unrecoverable.cut_short {
-        Some(why) if unrecoverable.count == 0 => format!(
-            "- cannot recover undelivered rows that were already deleted, or tableless messages. Their number is unknown: {why}\n"
-        ),
-        _ => format!(
-            "- cannot recover rows that were already deleted, or tableless messages: the slot has {}\n{}",
-            unrecoverable.summary(),
-            unrecoverable.listing()
-        ),
+    plan += "- cannot recover undelivered rows that were already deleted, or tableless messages";
+    plan += &match (unrecoverable.count, &unrecoverable.cut_short) {
+        (0, None) => "; none of those waits in the slot".into(),
+        _ => format!(": {}\n{}", unrecoverable.summary(), unrecoverable.listing()),
     };
     let mut json = json!({"slot": &**name, "from": start, "backfill_rows": to_send, "skipped_rows": given_up, "unrecoverable": unrecoverable.json()});
     if !args.consent.ask(&json, &plan, "Reset the slot?")? {

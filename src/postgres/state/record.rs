@@ -18,7 +18,7 @@ use crate::{
         horizon::Horizon,
         lsn::Lsn,
     },
-    postgres::{continuity::Identity, name::SlotName, outbox_table::OutboxTable, server::Sql, table::Table},
+    postgres::{RESET, continuity::Identity, name::SlotName, outbox_table::OutboxTable, server::Sql, table::Table},
 };
 
 const COLUMNS: &str = "slot, generation, definition, identity, phase, horizon, resume_lsn, resume_count, producer, ceiling_lsn, blocker, delivered";
@@ -113,6 +113,22 @@ impl Record {
     /// Starts a stream producer that no broker has heard of, so that nothing it sends is taken for a duplicate.
     pub fn change_producer(&mut self) {
         self.producer = format!("outbox-cdc.{}.{}", self.slot, uuid::Uuid::new_v4().simple());
+    }
+
+    /// Fails if something else has advanced or recreated the slot. After a promotion the slot's copy can be
+    /// newer than this record's, and the timeline's own check stands in for this one.
+    pub fn check_unmoved(&self, now: &Identity, confirmed: Lsn) -> Result<()> {
+        if confirmed <= self.ceiling || now.timeline != self.identity.timeline {
+            return Ok(());
+        }
+        let cause = format!(
+            "the slot {} is at {confirmed}, and no relay took it past {}, so it has skipped WAL",
+            self.slot, self.ceiling
+        );
+        Err(Failure::operator(
+            cause,
+            format!("{RESET}; if the skip was meant, accept it with `outbox-cdc slot advance --to {confirmed}`"),
+        ))
     }
 
     pub fn backfill_left(&self) -> u64 {

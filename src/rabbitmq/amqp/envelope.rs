@@ -3,6 +3,7 @@
 use bytes::{BufMut, BytesMut};
 use compact_str::ToCompactString;
 
+use crate::net::wire::sized;
 use crate::outbox::{
     Text,
     failure::{Reason, Refusal},
@@ -140,14 +141,4 @@ fn frame(output: &mut BytesMut, kind: u8, channel: u16, content: impl FnOnce(&mu
     output.put_u16(channel);
     sized(output, content)?;
     bytes(output, &[FRAME_END])
-}
-
-/// Writes the content behind its length.
-fn sized(output: &mut BytesMut, content: impl FnOnce(&mut BytesMut) -> Written) -> Written {
-    output.put_u32(0);
-    let start = output.len();
-    content(output)?;
-    let length = (output.len() - start) as u32;
-    output[start - 4..start].copy_from_slice(&length.to_be_bytes());
-    Ok(())
 }

@@ -12,7 +12,6 @@ use std::{
 use bytes::BufMut;
 use rabbitmq_stream_protocol::{
     ResponseKind,
-    codec::Encoder,
     commands::{
         declare_publisher::DeclarePublisherCommand,
         generic::GenericResponse,
@@ -22,6 +21,7 @@ use rabbitmq_stream_protocol::{
 
 use self::connection::{CORRELATION, Connection, check};
 use super::{Event, endpoint::Endpoint};
+use crate::net::wire::sized;
 use crate::outbox::{
     cursor::Ticket,
     definition::StreamTarget,
@@ -33,8 +33,6 @@ use crate::outbox::{
 const PUBLISHER: u8 = 0;
 /// A Publish frame up to its first message: length, key, version, publisher and count.
 const FRAME_HEAD: [u8; 13] = [0, 0, 0, 0, 0, 2, 0, 1, PUBLISHER, 0, 0, 0, 0];
-/// Before each message: its id and its length.
-const ENTRY_HEAD: usize = 12;
 
 /// A message that may be missing from a partition although a later one is there. If the broker's last id
 /// has passed it, sending it again under the same producer would have it discarded.
@@ -157,26 +155,28 @@ async fn last_stored(connection: &mut Connection, producer: &str, stream: &str) 
 
 impl Partition {
     fn append(&mut self, id: u64, message: &Message) -> std::result::Result<(), Refusal> {
-        let (stored, frame_max) = (envelope::seal(message), self.connection.frame_max);
-        let size = stored.encoded_size() as usize;
-        if FRAME_HEAD.len() + ENTRY_HEAD + size > frame_max {
+        let (frame_max, output) = (self.connection.frame_max, &mut self.connection.transport.wire.output);
+        let before = output.len();
+        let (mut start, mut count) = self.open_frame.unwrap_or_else(|| {
+            output.put_slice(&FRAME_HEAD);
+            (before, 0)
+        });
+        let entry = output.len();
+        output.put_u64(id);
+        sized(output, |output| envelope::write(output, message));
+        let size = FRAME_HEAD.len() + output.len() - entry;
+        if size > frame_max {
+            output.truncate(before);
             return Err(Refusal::new(
                 Reason::TooLarge,
                 format!("it takes {size} bytes, and the broker's stream.frame_max is {frame_max}"),
             ));
         }
-        let output = &mut self.connection.transport.wire.output;
-        let before = output.len();
-        let fits = |(start, _): &(usize, u32)| before - start + ENTRY_HEAD + size <= frame_max;
-        let (start, count) = self.open_frame.filter(fits).unwrap_or_else(|| {
+        // It does not fit into the open frame, so it moves up to make room for the head of a new one.
+        if output.len() - start > frame_max {
             output.put_slice(&FRAME_HEAD);
-            (before, 0)
-        });
-        output.put_u64(id);
-        output.put_u32(size as u32);
-        if stored.encode(&mut output.writer()).is_err() {
-            output.truncate(before);
-            return Err(Refusal::new(Reason::Invalid, "it cannot be written in AMQP 1.0's format"));
+            output[entry..].rotate_right(FRAME_HEAD.len());
+            (start, count) = (entry, 0);
         }
         let length = (output.len() - start - 4) as u32;
         output[start..start + 4].copy_from_slice(&length.to_be_bytes());
