@@ -16,6 +16,8 @@ CREATE TABLE outbox_cdc.slots (
     -- Messages numbered up to resume_lsn, and the stream producer whose ids they are.
     resume_count  bigint  NOT NULL,
     producer      text    NOT NULL,
+    -- Publishing ids that the stream may have passed without storing them.
+    holes         jsonb   NOT NULL,
     -- No relay has confirmed more than this. A slot beyond it was moved by something else.
     ceiling_lsn   pg_lsn  NOT NULL,
     -- Messages that the cursor has passed, for the rate in `status --watch`.

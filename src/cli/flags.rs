@@ -73,7 +73,7 @@ fn secret(file: &Option<PathBuf>, url: &Option<String>, variable: Option<&str>, 
     let conventional = || std::env::var(variable?).ok().filter(|url| !url.trim().is_empty());
     file.clone().map_or_else(
         || Secret::Given(url.clone().or_else(conventional).unwrap_or_else(|| default.into())),
-        Secret::File,
+        Secret::file,
     )
 }
 
@@ -127,9 +127,9 @@ pub struct Outbox {
     /// Add CloudEvents 1.0 attributes, in binary mode
     #[arg(long)]
     cloudevents: bool,
-    /// Also deliver pg_logical_emit_message calls with this prefix
-    #[arg(long, value_name = "NAME", value_parser = name)]
-    message_prefix: Option<String>,
+    /// Also deliver pg_logical_emit_message calls with this prefix; '' turns that off again
+    #[arg(long, value_name = "NAME")]
+    pub message_prefix: Option<String>,
     /// Relay one part of the table, split by a hash of the aggregate id, as in 0/4
     #[arg(long, value_name = "INDEX/COUNT")]
     shard: Option<Shard>,
@@ -159,7 +159,7 @@ impl Outbox {
                 flags.allow_unroutable
             },
             cloudevents: flags.cloudevents || base.cloudevents,
-            message_prefix: flags.message_prefix.or(base.message_prefix),
+            message_prefix: flags.message_prefix.or(base.message_prefix).filter(|prefix| !prefix.is_empty()),
             shard: flags.shard.or(base.shard),
             stream: flags.stream.map(|name| StreamTarget { name, partitions: flags.partitions }).or(base.stream),
         }

@@ -11,6 +11,7 @@ use crate::{
     outbox::{
         definition::Definition,
         failure::{Failure, Result},
+        printable,
         role::{Kind, Role},
     },
     postgres::{
@@ -103,8 +104,14 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
         "slot": &**name, "table": table, "publication": publication, "confirmed_lsn": position,
         "created_table": creates_table, "created_slot": target.slot.is_none(), "backfill_rows": owed,
     });
-    args.format
-        .report(&json, format!("{}\nStart the relay with: outbox-cdc --slot {name}", output::table(["", ""], rows)));
+    args.format.report(
+        &json,
+        format!(
+            "{}\nStart the relay with: {}",
+            output::table(["", ""], rows),
+            printable(&outbox.definition.command_line(name))
+        ),
+    );
     Ok(())
 }
 

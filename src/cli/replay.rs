@@ -46,10 +46,10 @@ pub struct Args {
 #[group(required = true, multiple = true)]
 struct Filter {
     /// Rows with this id; may be repeated
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", allow_negative_numbers = true)]
     id: Vec<String>,
     /// Rows of this aggregate; may be repeated
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", allow_negative_numbers = true)]
     aggregate_id: Vec<String>,
     /// Rows of this type; may be repeated
     #[arg(long, value_name = "TYPE")]

@@ -85,10 +85,18 @@ fn options(global: &Global, args: Args) -> Result<Options> {
     if stream.is_none() && global.has_stream_url() {
         return Err(Failure::operator("--stream-url is given, and no stream is named", "add --stream NAME"));
     }
-    // The table and the publication belong to the slot. Everything else goes when its flag does.
+    // The table, the publication and the shard belong to the slot. Everything else goes when its flag does.
     let define = move |stored: Option<&Definition>| {
-        let Definition { table, publication, .. } = stored.unwrap_or(&standard).clone();
-        args.outbox.over(Definition { table, publication, ..standard.clone() })
+        let Definition { table, publication, shard, message_prefix, .. } = stored.unwrap_or(&standard).clone();
+        if let Some(prefix) = message_prefix.filter(|_| args.outbox.message_prefix.is_none()) {
+            let cause =
+                "this slot carries tableless messages, which would be skipped for good without --message-prefix";
+            return Err(Failure::operator(
+                cause,
+                format!("pass --message-prefix {prefix}, or --message-prefix '' to stop delivering them"),
+            ));
+        }
+        Ok(args.outbox.over(Definition { table, publication, shard, ..standard.clone() }))
     };
     Ok(Options {
         slot,

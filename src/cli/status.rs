@@ -116,7 +116,7 @@ impl Status {
         } else if !status.active && status.pending_messages != Some(0) {
             status.blocker.get_or_insert(Blocker::new(
                 "no relay is running",
-                format!("start `outbox-cdc --slot {}`", target.name),
+                format!("start `{}`", target.definition(flags).command_line(target.name)),
             ));
         }
         Ok(status)
@@ -192,7 +192,11 @@ impl Status {
         let mut rows = vec![("slot", format!("{} on {}", self.slot, self.table)), ("relay", relay)];
         if let Some(confirmed) = self.confirmed_lsn {
             rows.push(("confirmed", format!("{confirmed}, {} behind", output::bytes(self.lag_bytes))));
-            rows.push(("WAL retained", format!("{}; {room}", output::bytes(self.retained_wal_bytes))));
+            // An invalidated slot retains nothing, and has no room to speak of.
+            rows.extend(
+                (self.retained_wal_bytes > 0)
+                    .then(|| ("WAL retained", format!("{}; {room}", output::bytes(self.retained_wal_bytes)))),
+            );
         }
         rows.push(("pending", pending));
         if self.held_messages + self.failed_messages > 0 {

@@ -14,6 +14,9 @@ use crate::outbox::failure::{Failure, Result};
 /// How long a server has to answer something that takes it no real work.
 pub const PROMPTLY: Duration = Duration::from_secs(10);
 
+/// How long a small write may take, which can wait for a lock, a disk or a standby.
+pub const BRIEF_WRITE: Duration = Duration::from_secs(30);
+
 /// How the kernel notices a peer that vanished without a word.
 #[derive(Clone, Copy, Debug)]
 pub struct Keepalive {

@@ -31,6 +31,26 @@ pub struct StreamTarget {
 }
 
 impl Definition {
+    /// The command that starts a relay with this definition, but for the flags that the slot remembers.
+    pub fn command_line(&self, slot: &str) -> String {
+        let standard = Self::standard(slot);
+        let mut flags = vec![("--slot", slot.to_owned())];
+        flags.extend((self.exchange != standard.exchange).then(|| ("--exchange", self.exchange.clone())));
+        flags.extend((self.routing_key != standard.routing_key).then(|| ("--routing-key", self.routing_key.clone())));
+        flags.extend(self.columns.iter().map(|(role, name)| ("--column", format!("{role}={name}"))));
+        flags.extend(
+            self.header_columns.iter().map(|(column, header)| ("--header-column", format!("{column}={header}"))),
+        );
+        flags.extend(self.allow_unroutable.iter().map(|pattern| ("--allow-unroutable", pattern.clone())));
+        flags.extend(self.message_prefix.iter().map(|prefix| ("--message-prefix", prefix.clone())));
+        flags.extend(self.stream.iter().map(|stream| ("--stream", stream.name.clone())));
+        let mut words = vec!["outbox-cdc"];
+        words.extend(
+            flags.iter().flat_map(|(flag, value)| [*flag, value]).chain(self.cloudevents.then_some("--cloudevents")),
+        );
+        shell_words::join(words)
+    }
+
     pub fn standard(slot: &str) -> Self {
         Self {
             table: "outbox_messages".into(),

@@ -168,8 +168,10 @@ impl Reason {
             Self::Unroutable => "bind a queue to the exchange for this routing key, or pass --allow-unroutable",
             Self::Rejected => "a bound queue is full or unavailable: drain it, raise its limit or bring it back",
             Self::Forbidden => "let the broker user write to the exchange, with `rabbitmqctl set_permissions`",
-            Self::TooLarge => "raise the broker's size limit, or hold the message and retry it with less in it",
-            Self::Invalid => "hold the message, then retry it with a correction or discard it",
+            Self::TooLarge => {
+                "raise the broker's size limit, or once it is held shrink it with `outbox-cdc held retry`"
+            }
+            Self::Invalid => "once it is held, correct it with `outbox-cdc held retry`, or discard it",
             Self::NoDestination => "declare the exchange and bind a queue to it",
         }
     }

@@ -18,7 +18,9 @@ pub type Headers = Vec<(Text, Header)>;
 const WHOLE_COLUMN: &str = "headers_json";
 /// Put before a name that the broker would act on, or that the relay uses itself.
 const PREFIX: &str = "outbox_header_";
-const BROKER_NAMES: [&str; 4] = ["CC", "BCC", "x-death", "x-delay"];
+const BROKER_NAMES: [&str; 5] = ["CC", "BCC", "x-death", "x-delay", "x-basic-type"];
+/// Consumers rely on these even where the relay sets none.
+const RESERVED_NAMES: [&str; 2] = ["outbox_position", "outbox_replay"];
 /// Deeper values travel as JSON text, since clients decode tables by recursion.
 const MAX_DEPTH: usize = 8;
 
@@ -140,7 +142,8 @@ impl Message {
         }
         headers.retain(|header| !self.own_headers.contains(header));
         for index in 0..headers.len() {
-            let taken = |name: &str| self.own_headers.iter().any(|(own, _)| own == name);
+            let taken =
+                |name: &str| RESERVED_NAMES.contains(&name) || self.own_headers.iter().any(|(own, _)| own == name);
             let mut name = headers[index].0.clone();
             if BROKER_NAMES.contains(&name.as_str()) || taken(&name) {
                 while taken(&name) || headers.iter().any(|(other, _)| *other == name) {

@@ -19,9 +19,11 @@ pub struct Horizon {
     pub below: u64,
     /// Exceptions too large to list by id.
     pub gaps: Vec<Gap>,
-    /// The partitions that have been examined, each with the transaction that attached it.
-    pub partitions: BTreeMap<u32, u32>,
+    pub partitions: Partitions,
 }
+
+/// The partitions that have been examined, by oid, each with the transaction that attached it and its file.
+pub type Partitions = BTreeMap<u32, (u32, u32)>;
 
 /// Rows that the slot may not have carried. A row that matches by either measure is in doubt, because
 /// an UPDATE gives a row a new transaction id and wraparound makes old ids look new.

@@ -34,6 +34,13 @@ pub enum Field {
 }
 
 #[derive(Clone, Debug)]
+pub struct CloudEvents {
+    /// The RabbitMQ binding's for an exchange, and the AMQP 1.0 binding's for a stream.
+    pub prefix: &'static str,
+    pub source: Text,
+}
+
+#[derive(Clone, Debug)]
 pub struct Mapping {
     pub roles: BTreeMap<Role, Column>,
     /// Roles that may not go missing from a later shape of the table.
@@ -41,12 +48,13 @@ pub struct Mapping {
     pub exchange: Vec<Part<Field>>,
     pub routing_key: Vec<Part<Field>>,
     pub header_columns: Vec<(Field, Text)>,
-    pub cloudevents_source: Option<Text>,
+    pub cloudevents: Option<CloudEvents>,
 }
 
 impl Mapping {
     pub fn resolve(definition: &Definition, columns: &[Column]) -> Result<Self> {
         let roles = assign_roles(definition, columns)?;
+        [Role::Id, Role::Payload].into_iter().try_for_each(|role| require(&roles, role, columns))?;
         let field = |name: &String| field(name, &roles, columns);
         let template = |flag: &str, text: &str| {
             let parts = template::parse(text).map_err(|cause| {
@@ -72,9 +80,11 @@ impl Mapping {
             header_columns.push((field(column).map_err(|failure| failure.during("--header-column"))?, name));
         }
         let source = utf8_percent_encode(&definition.table, URI_SEGMENT);
-        let cloudevents_source = definition.cloudevents.then(|| compact_str::format_compact!("/outbox-cdc/{source}"));
-        let mut mapping =
-            Self { roles, required: Vec::new(), exchange, routing_key, header_columns, cloudevents_source };
+        let prefix = if definition.stream.is_some() { "cloudEvents_" } else { "ce-" };
+        let cloudevents = definition
+            .cloudevents
+            .then(|| CloudEvents { prefix, source: compact_str::format_compact!("/outbox-cdc/{source}") });
+        let mut mapping = Self { roles, required: Vec::new(), exchange, routing_key, header_columns, cloudevents };
 
         let mut required = vec![Role::Id, Role::Payload];
         required.extend(definition.columns.keys().filter(|role| role.is_published()));
@@ -86,21 +96,13 @@ impl Mapping {
             Field::Header(_) => Some(Role::Headers),
             Field::Column(_) => None,
         }));
-        for role in &required {
-            mapping.require(*role).map_err(|failure| Failure {
-                cause: format!("{}; its columns are {}", failure.cause, list(columns)),
-                ..failure
-            })?;
-        }
+        required.iter().try_for_each(|role| require(&mapping.roles, *role, columns))?;
         mapping.required = required;
         Ok(mapping)
     }
 
     pub fn require(&self, role: Role) -> Result<&Column> {
-        self.roles.get(&role).ok_or_else(|| {
-            let cause = format!("the table has no {} column", role.standard_column());
-            Failure::operator(cause, format!("add one, or name the column with --column {role}=NAME"))
-        })
+        self.roles.get(&role).ok_or_else(|| missing(role, ""))
     }
 
     pub fn fields(&self) -> impl Iterator<Item = &Field> {
@@ -127,6 +129,15 @@ impl Mapping {
     }
 }
 
+fn missing(role: Role, detail: &str) -> Failure {
+    let cause = format!("the table has no {} column{detail}", role.standard_column());
+    Failure::operator(cause, format!("add one, or name the column with --column {role}=NAME"))
+}
+
+fn require(roles: &BTreeMap<Role, Column>, role: Role, columns: &[Column]) -> Result<()> {
+    if roles.contains_key(&role) { Ok(()) } else { Err(missing(role, &format!("; its columns are {}", list(columns)))) }
+}
+
 fn assign_roles(definition: &Definition, columns: &[Column]) -> Result<BTreeMap<Role, Column>> {
     let mut roles = BTreeMap::new();
     for (role, name) in &definition.columns {
@@ -138,10 +149,13 @@ fn assign_roles(definition: &Definition, columns: &[Column]) -> Result<BTreeMap<
         }
         roles.insert(*role, column.clone());
     }
-    // On the standard table, a user's own `id` or `type` column is no rival to the standard one.
+    // On the standard table, give or take a column, a user's own `id` or `type` column is no rival to the standard one.
     let has = |role: Role| columns.iter().any(|column| column.name == role.standard_column());
-    let is_standard =
-        [Role::Id, Role::Payload, Role::AggregateType, Role::AggregateId, Role::EventType].into_iter().all(has);
+    let is_standard = [Role::Id, Role::Payload, Role::AggregateType, Role::AggregateId, Role::EventType]
+        .into_iter()
+        .filter(|role| has(*role))
+        .count()
+        >= 4;
     let taken: Vec<Column> = roles.values().cloned().collect();
     for role in Role::ALL.into_iter().filter(|role| role.is_found_by_name() && !definition.columns.contains_key(role)) {
         let fits = |name: &str| if is_standard { same_name(name, role.standard_column()) } else { role.goes_by(name) };

@@ -8,11 +8,22 @@
 
 use std::io::Read;
 
+use serde::{Deserialize, Serialize};
+
 use super::{message::Message, stable_hash};
 
 const CHECK_BITS: u32 = 24;
 /// Ids stay below 2^63, because Java clients read them as signed.
 pub const MAX_SEQUENCE: u64 = (1 << (63 - CHECK_BITS)) - 1;
+
+/// A message that may be missing from a partition although a later one is there. If the broker's last id
+/// has passed it, sending it again under the same producer would have it discarded.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hole {
+    pub producer: String,
+    pub stream: String,
+    pub id: u64,
+}
 
 pub fn of(message: &Message) -> u64 {
     let (commit, index) = message.position.map_or((0, 0), |position| (position.commit.0, position.index));

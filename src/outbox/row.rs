@@ -13,7 +13,7 @@ use super::{
     failure::{Failure, Result},
     headers::{self, Header, Headers, is_short_text},
     lsn::Position,
-    mapping::{Field, Mapping},
+    mapping::{CloudEvents, Field, Mapping},
     message::Message,
     role::{Column, Kind, Role},
     template::{self, Part},
@@ -44,7 +44,7 @@ pub struct Layout {
     exchange: Vec<Part<Source>>,
     routing_key: Vec<Part<Source>>,
     header_columns: Vec<(Source, Text)>,
-    cloudevents_source: Option<Text>,
+    cloudevents: Option<CloudEvents>,
 }
 
 impl Layout {
@@ -80,7 +80,7 @@ impl Layout {
             exchange: template::bind(&mapping.exchange, source)?,
             routing_key: template::bind(&mapping.routing_key, source)?,
             header_columns: header_columns.collect::<Result<_>>()?,
-            cloudevents_source: mapping.cloudevents_source.clone(),
+            cloudevents: mapping.cloudevents.clone(),
             roles,
             columns,
         })
@@ -108,8 +108,8 @@ impl Layout {
         row.set_body(&mut message);
         row.set_own_headers(&mut message, &custom, origin);
         row.set_properties(&mut message);
-        if let Some(source) = &self.cloudevents_source {
-            add_cloudevents(&mut message, source);
+        if let Some(cloudevents) = &self.cloudevents {
+            add_cloudevents(&mut message, cloudevents);
         }
         row.set_destination(&mut message, &custom);
         if message.id.is_empty() {
@@ -265,18 +265,19 @@ fn milliseconds(text: &str) -> Option<u32> {
     })
 }
 
-/// The attributes of the CloudEvents AMQP binding in binary mode. `datacontenttype` is the content type.
-fn add_cloudevents(message: &mut Message, source: &Text) {
+/// The attributes of a CloudEvent in binary mode. `datacontenttype` is the content type.
+fn add_cloudevents(message: &mut Message, CloudEvents { prefix, source }: &CloudEvents) {
     let attributes = [
-        ("cloudEvents_specversion", Some("1.0".into())),
-        ("cloudEvents_id", Some(message.id.clone())),
-        ("cloudEvents_source", Some(source.clone())),
-        ("cloudEvents_type", message.event_type.clone()),
-        ("cloudEvents_subject", message.aggregate_id.clone().filter(|subject| !subject.is_empty())),
-        ("cloudEvents_time", Some(message.time().to_compact_string())),
+        ("specversion", Some("1.0".into())),
+        ("id", Some(message.id.clone())),
+        ("source", Some(source.clone())),
+        ("type", message.event_type.clone()),
+        ("subject", message.aggregate_id.clone().filter(|subject| !subject.is_empty())),
+        ("time", Some(message.time().to_compact_string())),
     ];
-    let present =
-        attributes.into_iter().filter_map(|(name, value)| Some((Text::const_new(name), Header::Text(value?))));
+    let present = attributes
+        .into_iter()
+        .filter_map(|(name, value)| Some((format_compact!("{prefix}{name}"), Header::Text(value?))));
     message.own_headers.extend(present);
     if message.event_type.as_ref().is_none_or(Text::is_empty) {
         message.defect = Some("a CloudEvent needs a type, and its event_type is NULL or empty".into());

@@ -1,6 +1,6 @@
 //! The horizon as SQL: which rows are surely delivered, and the recording of those that are in doubt.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use tokio_postgres::types::Type;
 
@@ -8,13 +8,13 @@ use super::{
     literal,
     outbox_table::{NEXT_TRANSACTION, OutboxTable, row_transaction},
     server::Sql,
-    state::record::Record,
+    state::record::{Phase, Record},
     table::Leaf,
 };
 use crate::outbox::{
     Text,
     failure::{Failure, Result},
-    horizon::{Gap, Sample},
+    horizon::{Gap, Partitions, Sample},
     role::Role,
 };
 
@@ -66,17 +66,21 @@ pub fn is_proven(record: &Record, outbox: &OutboxTable) -> String {
 }
 
 fn is_examined(record: &Record, leaf: &Leaf) -> bool {
-    leaf.attached_by == 0 || record.horizon.partitions.get(&leaf.oid) == Some(&leaf.attached_by)
+    leaf.attached_by == 0 || record.horizon.partitions.get(&leaf.oid) == Some(&(leaf.attached_by, leaf.file))
 }
 
-pub fn partitions(leaves: &[Leaf]) -> BTreeMap<u32, u32> {
-    leaves.iter().filter(|leaf| leaf.attached_by != 0).map(|leaf| (leaf.oid, leaf.attached_by)).collect()
+pub fn partitions(leaves: &[Leaf]) -> Partitions {
+    leaves.iter().filter(|leaf| leaf.attached_by != 0).map(|leaf| (leaf.oid, (leaf.attached_by, leaf.file))).collect()
 }
 
 /// Records that the slot has jumped: any row that is not behind the horizon may never have been carried.
 /// Those that it does carry are cleared as they are delivered. The caller saves the record.
 pub async fn doubt_unproven(sql: &Sql, record: &mut Record, outbox: &OutboxTable) -> Result<()> {
     doubt(sql, record, outbox, None, &format!("NOT {}", is_behind(record))).await?;
+    // A backfill that is under way no longer answers for every row.
+    if let Phase::Backfill { covers, .. } = &mut record.phase {
+        *covers = None;
+    }
     if record.horizon.below == 0 {
         record.horizon.partitions = partitions(&outbox.leaves);
     }
@@ -96,9 +100,18 @@ pub async fn examine_partitions(
         if is_examined(record, leaf) {
             continue;
         }
-        let by_attacher =
-            if leaf.born_attached { format!(" AND t.xmin = '{}'", leaf.attached_by) } else { String::new() };
-        if doubt(sql, record, outbox, Some(leaf.oid), &format!("t.tableoid = {}{by_attacher}", leaf.oid)).await? {
+        let is_known =
+            record.horizon.partitions.get(&leaf.oid).is_some_and(|(attached_by, _)| *attached_by == leaf.attached_by);
+        let suspects = match (is_known, leaf.born_attached) {
+            (true, _) => format!("t.xmin = '{}'", leaf.altered_by),
+            (false, true) => format!("(t.xmin = '{}' OR t.xmin = '{}')", leaf.altered_by, leaf.attached_by),
+            (false, false) => "true".into(),
+        };
+        // The bounds let Postgres skip the other partitions, which the oid alone would not.
+        let bounds: Option<String> =
+            sql.query_one_scalar("SELECT pg_get_partition_constraintdef($1)", &[&leaf.oid]).await?;
+        let condition = format!("t.tableoid = {} AND {} AND {suspects}", leaf.oid, bounds.as_deref().unwrap_or("true"));
+        if doubt(sql, record, outbox, Some(leaf.oid), &condition).await? {
             brought_rows.push(leaf.qualified.clone());
         }
     }
@@ -146,9 +159,20 @@ async fn doubt(
     Ok(true)
 }
 
+/// Rows that a polling relay gave up on are left out of a backfill, and stay undelivered if their status changes.
+pub async fn doubt_failed(sql: &Sql, record: &Record, outbox: &OutboxTable) -> Result<()> {
+    let (id, table, is_failed) = (outbox.id_text(), &outbox.table.qualified, outbox.has_status("failed"));
+    let statement = format!(
+        "INSERT INTO outbox_cdc.doubted SELECT $1, {id} FROM {table} t WHERE {is_failed} ON CONFLICT DO NOTHING"
+    );
+    sql.execute(&statement, &[&&*record.slot]).await?;
+    Ok(())
+}
+
+/// Any beyond a bound on memory simply stay in doubt.
 pub async fn doubted_ids(sql: &Sql, record: &Record) -> Result<HashSet<Text>> {
     let ids: Vec<String> =
-        sql.query_scalar("SELECT id FROM outbox_cdc.doubted WHERE slot = $1", &[&&*record.slot]).await?;
+        sql.query_scalar("SELECT id FROM outbox_cdc.doubted WHERE slot = $1 LIMIT 100000", &[&&*record.slot]).await?;
     Ok(ids.into_iter().map(Text::from).collect())
 }
 

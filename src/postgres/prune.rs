@@ -232,6 +232,8 @@ async fn may_go(sql: &Sql, outbox: &OutboxTable, scope: Scope) -> Result<(String
             shards.push(view.in_shard().to_owned());
         }
     }
+    // Asked anew in every statement, because a reset or a new slot can come to owe old rows during a long prune.
+    conditions.extend((!records.is_empty()).then(|| Record::none_is_starting(outbox.table.oid)));
     conditions.push(if obstacles.is_empty() { format!("({})", shards.join(" OR ")) } else { "false".into() });
     Ok((conditions.join(" AND "), obstacles))
 }

@@ -178,10 +178,13 @@ impl Replication {
             match framing::split(&mut self.wire.input)? {
                 Some(Frame::Other(Message::ErrorResponse(body))) => return Err(reported(body.fields())),
                 Some(Frame::Other(Message::NoticeResponse(body))) => {
-                    // Postgres 18 warns that it found no publication for a change, and goes on without it.
-                    let notice = reported(body.fields());
-                    if notice.remedy.as_deref() == Some(RESET) {
-                        return Err(notice);
+                    // Postgres 18 warns that it found no publication for a change, and goes on without it. Harmless
+                    // warnings share its code, so it is known by the routine that raises it.
+                    if body
+                        .fields()
+                        .any(|field| Ok(field.type_() == b'R' && field.value_bytes() == b"LoadPublications"))?
+                    {
+                        return Err(reported(body.fields()));
                     }
                 }
                 frame => return Ok(frame),
@@ -228,9 +231,18 @@ impl Replication {
     /// Ends the stream. The server's answer proves that it has taken every status update before it.
     pub async fn finish(mut self) -> Result<()> {
         frontend::copy_done(&mut self.wire.output);
-        while !matches!(self.frame().await?, Frame::Other(Message::CopyDone)) {}
+        // Within a large transaction a walsender reads only when it cannot write, so its socket is left to fill.
+        let patience = std::time::Duration::from_millis(200);
+        while tokio::time::timeout(patience, self.skip_to_end()).await.ok().transpose()?.is_none() {
+            tokio::time::sleep(patience).await;
+        }
         frontend::terminate(&mut self.wire.output);
         self.flush().await
+    }
+
+    async fn skip_to_end(&mut self) -> Result<()> {
+        while !matches!(self.frame().await?, Frame::Other(Message::CopyDone)) {}
+        Ok(())
     }
 
     async fn frame(&mut self) -> Result<Frame> {

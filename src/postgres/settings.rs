@@ -167,7 +167,7 @@ impl Settings {
         options.choice("replication", &["database"])?;
         match options.0.keys().next() {
             Some(unknown) if unknown.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_') => {
-                Err(invalid(format!("the option {unknown} is not supported")))
+                Err(invalid(format!("the option {unknown} is not supported; remove it")))
             }
             Some(_) => Err(invalid("it has an option that is not supported")),
             None => Ok(settings),
@@ -212,6 +212,10 @@ fn hosts(options: &mut Options, user: &str, database: &str) -> Result<Vec<Host>>
         || [&names, &addresses].iter().any(|list| ![0, count].contains(&list.len()))
     {
         return Err(invalid("its lists of hosts and ports differ in length"));
+    }
+    // The host is named in logs, and in ADO.NET's form it would take in the rest of the string, password and all.
+    if names.iter().any(|name| name.contains(';')) {
+        return Err(invalid("its settings are separated by semicolons, and libpq's by spaces"));
     }
     let password = options.text("password");
     let passwords = options.file("passfile", ".pgpass").and_then(|path| std::fs::read_to_string(path).ok());

@@ -34,6 +34,9 @@ pub struct Leaf {
     pub attached_by: u32,
     /// That transaction also created it, so no other can have written to it unseen.
     pub born_attached: bool,
+    /// Changes when the partition is rewritten, as by SET LOGGED, which gives every row the id in `altered_by`.
+    pub file: u32,
+    pub altered_by: u32,
     is_logged: bool,
     is_inheritance_child: bool,
 }
@@ -99,8 +102,10 @@ impl Table {
                          FROM pg_inherits i JOIN tree ON tree.oid = i.inhparent)
                      SELECT c.oid, format('%s.%I', c.relnamespace::regnamespace, c.relname),
                             coalesce(tree.attached_by::text::oid, 0),
-                            coalesce((SELECT xmin FROM pg_type WHERE oid = c.reltype) = tree.attached_by, false),
-                            c.relpersistence = 'p' AND c.relkind = 'r', c.oid <> $1 AND NOT c.relispartition
+                            coalesce((SELECT xmin FROM pg_attribute WHERE attrelid = c.oid AND attnum = -1)
+                                     = tree.attached_by, false),
+                            c.relpersistence = 'p' AND c.relkind = 'r', c.oid <> $1 AND NOT c.relispartition,
+                            c.relfilenode, c.xmin::text::oid
                      FROM tree JOIN pg_class c USING (oid) WHERE c.relkind <> 'p'";
         let rows = sql.query_typed(query, &[(&self.oid, Type::OID)]).await?;
         let leaves = rows.iter().map(|row| {
@@ -111,6 +116,8 @@ impl Table {
                 born_attached: row.try_get(3)?,
                 is_logged: row.try_get(4)?,
                 is_inheritance_child: row.try_get(5)?,
+                file: row.try_get(6)?,
+                altered_by: row.try_get(7)?,
             })
         });
         leaves.collect()

@@ -91,12 +91,12 @@ fn one_for_each_host(url: &str) -> Vec<String> {
 }
 
 fn node(text: &str, protocol: Protocol) -> std::result::Result<Endpoint, String> {
-    let url = Url::parse(text).map_err(|error| error.to_string())?;
     let [plain, encrypted] = protocol.schemes();
-    let (scheme, port) = [plain, encrypted]
-        .into_iter()
-        .find(|(scheme, _)| *scheme == url.scheme())
-        .ok_or_else(|| format!("it must start with {}:// or {}://", plain.0, encrypted.0))?;
+    let wrong_scheme = || format!("it must start with {}:// or {}://", plain.0, encrypted.0);
+    let url =
+        Url::parse(text).map_err(|error| if text.contains("://") { error.to_string() } else { wrong_scheme() })?;
+    let (scheme, port) =
+        [plain, encrypted].into_iter().find(|(scheme, _)| *scheme == url.scheme()).ok_or_else(wrong_scheme)?;
     if url.fragment().is_some() || url.path().contains('@') {
         return Err("it has a stray # or @".into());
     }

@@ -10,7 +10,7 @@ use std::cell::{Cell, RefCell};
 use self::{
     amqp::AmqpPublisher,
     endpoint::{Endpoint, Protocol},
-    stream::{Hole, StreamPublisher},
+    stream::StreamPublisher,
 };
 use crate::{
     net::{self, secret::Secret},
@@ -19,6 +19,7 @@ use crate::{
         definition::StreamTarget,
         failure::{Refusal, Result},
         message::Message,
+        publishing_id::Hole,
     },
 };
 
@@ -42,7 +43,7 @@ pub struct Broker {
     client_name: String,
     /// Each connection starts at the next node, so that one that accepts and then hangs is left behind.
     next_node: Cell<usize>,
-    holes: RefCell<Vec<Hole>>,
+    pub holes: RefCell<Vec<Hole>>,
 }
 
 pub enum Publisher {

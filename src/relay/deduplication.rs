@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use super::{link::Link, session::Session};
 use crate::{
-    net,
     outbox::{
         cursor::Checkpoint,
         failure::Result,
@@ -70,7 +69,6 @@ async fn wal_holds(session: &Session<'_>, from: Checkpoint, last_id: u64) -> Res
             last => break last,
         }
     };
-    net::within(net::PROMPTLY, reader.replication.finish()).await?;
     Ok(found.is_some_and(|message| publishing_id::of(&message) == last_id))
 }
 

@@ -8,15 +8,11 @@ use std::{
 use tokio::sync::{Notify, futures::Notified};
 
 use super::{log, progress::Progress};
-use crate::{
-    outbox::{
-        cursor::Checkpoint,
-        failure::Result,
-        lsn::Lsn,
-        message::Message,
-        window::{Entry, Outcome, Rules, Window},
-    },
-    postgres::scan::Scan,
+use crate::outbox::{
+    cursor::Checkpoint,
+    lsn::Lsn,
+    message::Message,
+    window::{Entry, Outcome, Rules, Window},
 };
 
 /// A drain ends after this long without a settled message, or after a tenth of it if the cause is known.
@@ -116,16 +112,6 @@ impl<'a> Delivery<'a> {
             window.cursor.reach(Checkpoint { lsn: Lsn(0), count: message.sequence.saturating_sub(1) });
             window.push(message, now);
         });
-    }
-
-    /// Feeds a scan into the window, pausing unless `may_go_on`. `last` follows the rows' numbers. Cancel-safe.
-    pub async fn feed(&self, scan: &mut Scan, last: &Cell<u64>, may_go_on: impl Fn() -> bool) -> Result<()> {
-        loop {
-            self.until(|window| window.has_room() && may_go_on()).await;
-            let Some(message) = scan.next().await? else { return Ok(()) };
-            last.set(message.sequence);
-            self.push_row(message);
-        }
     }
 
     /// Ends when waiting any longer for a drain is of no use.

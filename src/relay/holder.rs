@@ -4,6 +4,7 @@ use std::{cell::Cell, convert::Infallible, time::Duration};
 
 use super::{delivery::Delivery, session::Session};
 use crate::{
+    net::{BRIEF_WRITE, within},
     outbox::failure::Result,
     postgres::{
         server::Sql,
@@ -56,13 +57,14 @@ pub async fn run(session: &Session<'_>, delivery: &Delivery<'_>) -> Result<Infal
                     refresh(store, delivery).await?;
                 }
                 let stuck = delivery.window().stuck().map(|entry| entry.message.clone());
-                if let Some(message) = stuck && store.is_requested(&message).await? {
+                if let Some(message) = stuck && within(BRIEF_WRITE, store.is_requested(&message)).await? {
                     delivery.update(|window, _| window.hold_stuck(&message.id));
                 }
             }
             () = delivery.until(|window| window.to_hold().next().is_some()) => {
                 let copies: Vec<Copy> = delivery.window().to_hold().map(Copy::from).collect();
-                store.store(&copies, session.options.max_attempts).await?;
+                let stored = within(BRIEF_WRITE, store.store(&copies, session.options.max_attempts)).await;
+                stored.map_err(|failure| failure.during("storing held messages, which waits for synchronous standbys"))?;
                 signals.any_held.set(true);
                 delivery.update(|window, _| window.stored(copies.len()));
             }

@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{delivery::Delivery, session::Session};
 use crate::{
+    net::{BRIEF_WRITE, within},
     outbox::{
         Text,
         cursor::Confirmable,
@@ -20,7 +21,7 @@ use crate::{
         window::{Entry, Outcome},
     },
     postgres::{
-        continuity, proof, publication,
+        RESET, continuity, proof, publication,
         slot::{self, SenderState, Slot},
         state::{
             self,
@@ -92,6 +93,8 @@ impl<'a> Keeper<'a> {
         if session.has_state {
             session.ledger.doubted.replace(proof::doubted_ids(session.sql, &record).await?);
         }
+        // Those in memory stay too, in case the last session ended before it could store them.
+        session.options.broker.holes.borrow_mut().extend(record.holes.iter().cloned());
         let (leaves, now) = (session.outbox.leaves.clone(), Instant::now());
         Ok(Self {
             session,
@@ -119,7 +122,8 @@ impl<'a> Keeper<'a> {
         }
         // One more sample, before any write of ours moves the WAL past the cursor.
         self.sample().await?;
-        self.record_progress(delivery, true).await
+        self.record_progress(delivery, true).await?;
+        self.check_coverage().await
     }
 
     async fn record_progress(&mut self, delivery: &Delivery<'_>, is_last: bool) -> Result<()> {
@@ -131,6 +135,9 @@ impl<'a> Keeper<'a> {
         if *has_state {
             let blocker = progress.snapshot().blocker().filter(|_| !is_last).cloned();
             let mut is_changed = std::mem::replace(&mut self.record.blocker, blocker) != self.record.blocker;
+            if self.record.holes != *options.broker.holes.borrow() {
+                (self.record.holes, is_changed) = (options.broker.holes.borrow().clone(), true);
+            }
             let passed = cursor.count - self.counted.replace(cursor.count).unwrap_or(cursor.count);
             self.record.delivered += passed;
             if let Phase::Backfill { done, .. } = &mut self.record.phase {
@@ -161,7 +168,9 @@ impl<'a> Keeper<'a> {
         let Session { sql, ledger, outbox, .. } = self.session;
         let (unmarked, undoubted) = (ledger.unmarked.take(), ledger.undoubted.take());
         for ids in unmarked.chunks(5_000) {
-            sql.execute(&outbox.mark_published()?, &[&ids.iter().map(Text::as_str).collect::<Vec<_>>()]).await?;
+            let (statement, ids) = (outbox.mark_published()?, ids.iter().map(Text::as_str).collect::<Vec<_>>());
+            let marked = within(BRIEF_WRITE, sql.execute(&statement, &[&ids])).await;
+            marked.map_err(|failure| failure.during("marking rows as published"))?;
             ledger.has_settled.set(true);
         }
         if !undoubted.is_empty() {
@@ -174,7 +183,7 @@ impl<'a> Keeper<'a> {
     /// Fails if the slot may have stopped carrying some of the table's rows.
     async fn check_coverage(&mut self) -> Result<()> {
         let Session { server, sql, outbox, has_state, .. } = self.session;
-        let fingerprint = publication::fingerprint(server, sql, outbox).await?;
+        let fingerprint = within(BRIEF_WRITE, publication::fingerprint(server, sql, outbox)).await?;
         self.record.identity.check_publication(fingerprint.as_deref(), outbox)?;
         self.leaves = outbox.table.leaves(sql).await?;
         self.leaves.iter().try_for_each(Leaf::check)?;
@@ -184,7 +193,7 @@ impl<'a> Keeper<'a> {
         {
             for partition in proof::examine_partitions(sql, &mut self.record, outbox, &self.leaves).await? {
                 tracing::warn!(
-                    "{partition} was attached with rows, which the slot does not carry. To send them: `outbox-cdc replay`"
+                    "{partition} was attached or rewritten with rows that the slot may not have carried. Fix: {RESET}"
                 );
             }
             self.record.save(sql).await?;

@@ -157,6 +157,7 @@ impl<'a> Link<'a> {
                     (heard_at, self.failures, self.deadlines_missed) = (Instant::now(), 0, 0);
                 }
                 _ = watchdog.tick() => {
+                    self.broker.remember(publisher);
                     // Under an alarm the broker still sends heartbeats, and a new connection would fare no better.
                     let deadline = CONFIRM_DEADLINE * (1 << self.deadlines_missed.min(MAX_DOUBLINGS));
                     if !is_blocked && heard_at.elapsed() > deadline {

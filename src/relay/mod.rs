@@ -36,7 +36,7 @@ use crate::{
 const LAST_WORDS: Duration = Duration::from_secs(3);
 
 /// Makes the relay's definition from its flags and the one stored, if any.
-pub type Define = Box<dyn Fn(Option<&Definition>) -> Definition>;
+pub type Define = Box<dyn Fn(Option<&Definition>) -> Result<Definition>>;
 
 pub struct Options {
     pub slot: SlotName,

@@ -8,6 +8,7 @@ use std::{
 
 use super::{delivery::Delivery, link::Link, log, session::Session};
 use crate::{
+    net::{BRIEF_WRITE, within},
     outbox::{
         backoff,
         cursor::Checkpoint,
@@ -38,7 +39,7 @@ pub async fn run(session: &Session<'_>) -> Result<Infallible> {
             count_at = Instant::now() + COUNT_INTERVAL.max(started.elapsed() * 100);
         }
         let started = Instant::now();
-        let mut due = if session.stop.is_cancelled() { Vec::new() } else { store.due().await? };
+        let mut due = if session.stop.is_cancelled() { Vec::new() } else { within(BRIEF_WRITE, store.due()).await? };
         session.held.nothing_due.set(due.is_empty());
         if due.is_empty() {
             // An idle connection that nobody reads would miss its heartbeats.

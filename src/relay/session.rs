@@ -70,7 +70,7 @@ pub async fn run(
     shutdown: &CancellationToken,
     remembered: &mut Option<Identity>,
 ) -> Result<Ending> {
-    let Some(acquired) = shutdown.run_until_cancelled(acquire(options, progress)).await else {
+    let Some(acquired) = shutdown.run_until_cancelled(acquire(options, progress, remembered)).await else {
         return Ok(Ending::Stopped);
     };
     let (server, lock) = acquired?;
@@ -88,7 +88,7 @@ pub async fn run(
     ending
 }
 
-async fn acquire(options: &Options, progress: &Progress) -> Result<(Server, Lock)> {
+async fn acquire(options: &Options, progress: &Progress, remembered: &mut Option<Identity>) -> Result<(Server, Lock)> {
     let (server, sql) = Server::connect(&options.database).await?;
     let lock = Lock::for_relay(sql, &options.slot).await?;
     progress.update(|now| now.postgres_up = true);
@@ -96,6 +96,8 @@ async fn acquire(options: &Options, progress: &Progress) -> Result<(Server, Lock
         return Ok((server, lock));
     }
     tracing::info!("standing by: another process owns the slot {}", options.slot);
+    // What this process knew of the slot goes stale while another one works on it.
+    *remembered = None;
     progress.update(|now| now.oldest_pending = None);
     let wait = async {
         while !lock.try_own().await? {
@@ -138,7 +140,7 @@ async fn guard(lock: &Lock, stop: &CancellationToken) -> Failure {
 
 async fn open_table(options: &Options, sql: &Sql) -> Result<OutboxTable> {
     let stored = Record::load(sql, &options.slot).await?;
-    let outbox = OutboxTable::open(sql, (options.define)(stored.as_ref().map(|record| &record.definition))).await?;
+    let outbox = OutboxTable::open(sql, (options.define)(stored.as_ref().map(|record| &record.definition))?).await?;
     if options.rules.policy == Policy::HoldAggregate {
         outbox.mapping.require(Role::AggregateId).map_err(|failure| failure.during("--on-failure hold-aggregate"))?;
     }
@@ -260,21 +262,29 @@ impl Session<'_> {
         self.outbox.check_readable(self.sql, &self.server.settings.user).await?;
         let settle = |entry, outcome| self.ledger.settle(entry, outcome);
         let delivery = self.delivery(Checkpoint { lsn: Lsn(0), count: done }, &settle);
-        let (last, is_finished) = (Cell::new(done), Cell::new(false));
+        let is_finished = Cell::new(false);
         let source = async {
-            let read = async {
-                let mut scan = backfill::scan(self.server, &self.options.slot, self.outbox, done).await?;
-                delivery.feed(&mut scan, &last, || self.ledger.has_room()).await
-            };
-            let is_read = self.stop.run_until_cancelled(read).await.transpose()?.is_some();
-            delivery.update(|window, _| window.cursor.reach(Checkpoint { lsn: Lsn(0), count: last.get() }));
+            let opening = backfill::scan(self.server, &self.options.slot, self.outbox, done);
+            let Some(mut scan) = self.stop.run_until_cancelled(opening).await.transpose()? else { return Ok(()) };
+            let (mut last, mut is_read) = (done, true);
+            while let Some(message) = scan.next().await? {
+                // Two rows with one id share a number, so a number is complete only when the next one comes.
+                last = message.sequence;
+                delivery.until(|window| window.has_room() && self.ledger.has_room()).await;
+                if self.stop.is_cancelled() {
+                    (last, is_read) = (last - 1, false);
+                    break;
+                }
+                delivery.push_row(message);
+            }
+            delivery.update(|window, _| window.cursor.reach(Checkpoint { lsn: Lsn(0), count: last }));
             delivery.until(|window| window.is_empty()).await;
             is_finished.set(is_read);
             Ok(())
         };
         self.drive(&delivery, keeper, link, source).await?;
         if is_finished.get() {
-            self.sql.atomically("BEGIN", setup::finish_backfill(self.sql, &mut keeper.record)).await?;
+            self.sql.atomically("BEGIN", setup::finish_backfill(self.sql, &mut keeper.record, self.outbox)).await?;
             self.progress.update(|now| now.backfill_left = 0);
         }
         Ok(is_finished.get())

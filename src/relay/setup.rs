@@ -139,7 +139,7 @@ impl Setup<'_> {
         let slot = self.slot;
         tracing::warn!(
             "the slot {slot} was made elsewhere, so rows from before {confirmed} are not sent. \
-             To send them: `outbox-cdc replay --slot {slot} --since TIME`, or `outbox-cdc slot reset --slot {slot}`"
+             `outbox-cdc slot reset --slot {slot}` sends all, and `outbox-cdc replay` a selection"
         );
     }
 
@@ -153,7 +153,8 @@ impl Setup<'_> {
             (record.horizon, record.resume, record.ceiling) = (Horizon::default(), Checkpoint::default(), Lsn(0));
         }
         // The aggregate id chooses the partition, and each partition knows only its own last id.
-        if record.definition.columns != definition.columns {
+        // After a failover, a relay on the old primary may still be using the old producer's ids.
+        if record.definition.columns != definition.columns || record.identity.timeline != identity.timeline {
             record.change_producer();
         }
         (record.definition, record.identity) = (definition, identity);
@@ -233,7 +234,11 @@ impl Setup<'_> {
             }
             (record.phase, record.ceiling, record.blocker) =
                 (Phase::Backfill { total, done: 0, covers }, position, None);
-            if total == 0 { finish_backfill(self.sql, &mut record).await } else { record.save(self.sql).await }
+            if total == 0 {
+                finish_backfill(self.sql, &mut record, self.outbox).await
+            } else {
+                record.save(self.sql).await
+            }
         };
         self.sql.atomically(&begin, listed).await?;
         tracing::info!("created the slot {} at {position}", self.slot);
@@ -262,10 +267,11 @@ impl Setup<'_> {
 }
 
 /// Records that the last row of a backfill is settled. Call it within a transaction.
-pub(super) async fn finish_backfill(sql: &Sql, record: &mut Record) -> Result<()> {
+pub(super) async fn finish_backfill(sql: &Sql, record: &mut Record, outbox: &OutboxTable) -> Result<()> {
     if let Phase::Backfill { covers: Some(partitions), .. } = std::mem::replace(&mut record.phase, Phase::Streaming) {
         (record.horizon.gaps, record.horizon.partitions) = (Vec::new(), partitions);
         proof::clear_doubts(sql, record, None).await?;
+        proof::doubt_failed(sql, record, outbox).await?;
     }
     backfill::clear(sql, &record.slot).await?;
     record.save(sql).await

@@ -6,7 +6,7 @@ import time
 from datetime import timedelta
 
 import pytest
-from cloudevents.core.bindings import amqp
+from cloudevents.core.bindings import rabbitmq
 
 from harness import HERE, NODE, RELAY
 
@@ -125,8 +125,8 @@ def test_the_cloudevents_sdk_parses_a_message_and_its_replay(outbox):
     assert len(messages) == 2
     for properties, body in messages:
         # The SDK makes up a missing id or time, so each is compared with its known value.
-        message = amqp.AMQPMessage({"content-type": properties.content_type}, properties.headers, body)
-        event = amqp.from_amqp_event(message)
+        message = rabbitmq.RabbitMQMessage(properties.headers, properties.content_type, body)
+        event = rabbitmq.from_rabbitmq_event(message)
         attributes = dict(event.get_attributes())
         assert started <= attributes.pop("time").timestamp() <= committed
         assert attributes == {

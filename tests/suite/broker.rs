@@ -107,6 +107,7 @@ fn a_deleted_or_forbidden_exchange_names_the_row_until_it_is_fixed() {
 fn a_killed_broker_loses_nothing_from_a_classic_or_a_quorum_queue() {
     let rabbit = Rabbit::private();
     let scenes = ["classic", "quorum"].map(|kind| Scene::on(Postgres::start(&[]), rabbit.clone(), kind));
+    rabbit.save_declarations();
     let relays = scenes.each_ref().map(|scene| scene.relay(&["--max-in-flight", "20"]));
     scenes.iter().for_each(|scene| scene.insert(1..=20_000));
     relays.iter().for_each(|relay| relay.wait_for_metric("messages_published_total", |count| count > 200.0));

@@ -92,6 +92,7 @@ impl Chaos<'_> {
             self.scene.drain(&flags.iter().map(String::as_str).collect::<Vec<_>>());
         }
         self.scene.start_witness();
+        self.nodes.iter().for_each(|node| node.save_declarations());
         let mut relays: Vec<Relay> = (0..self.relays.len()).map(|index| self.spawn(index)).collect();
         let mut kinds: Vec<u64> = (0..faults).map(|fault| fault % 12).collect();
         random.shuffle(&mut kinds);
@@ -135,6 +136,10 @@ impl Chaos<'_> {
                  AND NOT EXISTS (SELECT FROM outbox_cdc.held WHERE closed_at IS NULL)"
             ))
         });
+        if holds {
+            self.scene.wait_until_proven();
+            self.prune();
+        }
         let committed = self.scene.committed();
         println!("seed {seed}: {} messages committed, {faults} faults", committed.len());
         committed
@@ -180,12 +185,13 @@ impl Chaos<'_> {
             } else {
                 self.scene.queue.unbind(&self.scene.exchange, "other.#")
             }
-            self.scene.run(&["prune", "--older-than", "0s", "--yes", "--database-url", &self.scene.pg.url()]);
-            self.check_only_delivered_rows_are_pruned();
+            self.prune();
         }
     }
 
-    fn check_only_delivered_rows_are_pruned(&self) {
+    /// Prunes, and checks that only delivered rows went.
+    fn prune(&self) {
+        self.scene.run(&["prune", "--older-than", "0s", "--yes", "--database-url", &self.scene.pg.url()]);
         let committed = self.scene.committed();
         let mut accounted: std::collections::HashSet<u64> = self.scene.rows().into_iter().collect();
         accounted.extend(self.scene.arrived());

@@ -67,7 +67,7 @@ fn rows_of_a_partition_attached_with_its_data_are_not_proven() {
     };
     scene.pg.run(&format!("CREATE TABLE loaded (LIKE plain INCLUDING DEFAULTS); {}", load("loaded", 1, 2018)));
     scene.drain(&[]);
-    scene.pg.run(&attach("loaded", 2018));
+    scene.pg.run(&format!("ALTER TABLE loaded RENAME TO renamed; {}", attach("renamed", 2018)));
     scene.pg.run(&format!(
         "CREATE TABLE at_once (LIKE plain INCLUDING DEFAULTS); {}; {}",
         load("at_once", 2, 2019),
@@ -196,4 +196,54 @@ fn an_idle_database_gets_no_steady_writes() {
         before == next_transaction()
     });
     assert_eq!(scene.prune(&[]), [0; 0]);
+}
+
+#[test]
+fn rows_written_while_a_partition_was_unlogged_are_not_proven() {
+    let scene = Scene::new();
+    scene.pg.run(PARTITIONED);
+    scene.drain(&[]);
+    scene.pg.run("ALTER TABLE current_rows SET UNLOGGED");
+    scene.insert(1..=1);
+    scene.pg.run("ALTER TABLE current_rows SET LOGGED");
+    scene.insert(2..=2);
+    assert_mentions(&scene.relay(&[]).stop(), &["current_rows", LOST[0]]);
+    scene.drain(&[]);
+    assert_eq!(scene.prune(&[]), [1]);
+}
+
+#[test]
+fn a_row_that_the_backfill_left_out_as_failed_is_not_proven_when_its_status_changes() {
+    let scene = Scene::new();
+    scene.insert_with(1..=1, &[("status", "'failed'")]);
+    scene.drain(&[]);
+    scene.pg.run("UPDATE outbox_messages SET status = 'pending'");
+    scene.drain(&[]);
+    assert_eq!(scene.prune(&[]), [1]);
+}
+
+#[test]
+fn rows_skipped_while_a_backfill_is_owed_are_not_proven_by_it() {
+    let scene = Scene::new();
+    scene.insert(1..=1);
+    scene.run(&["init"]);
+    scene.insert(2..=2);
+    scene.run(&["slot", "advance", "--yes", "--to", &scene.wal_end()]);
+    scene.drain(&[]);
+    assert_eq!(scene.prune(&[]), [2]);
+}
+
+#[test]
+fn the_mark_of_another_slots_relay_does_not_hide_a_row_from_a_reset() {
+    let scene = Scene::new();
+    scene.drain(&[]);
+    scene.run(&["init", "--slot", "marker"]);
+    scene.drop_slot_by_hand();
+    scene.insert(1..=2);
+    scene.drain(&["--slot", "marker", "--mark-published"]);
+    scene.expect_once(1..=2);
+    scene.run(&["slot", "reset", "--yes"]);
+    assert!(scene.json(&["status"])["oldest_pending_seconds"].as_f64() > Some(0.0));
+    scene.drain(&[]);
+    scene.expect_once(1..=2);
 }

@@ -62,7 +62,7 @@ fn doctor_reset_and_prune_respect_shards() {
     scene.drain(&first);
     let delivered = scene.arrived();
     scene.spawn(&["doctor", first[0], first[1]]).fails(&["no slot delivers the shard 1/2"]);
-    scene.spawn(&first[..2]).fails(&["filters rows", "--shard"]);
+    scene.spawn(&[first[0], first[1], "--shard", "1/2"]).fails(&["filter rows", "--shard"]);
     assert_eq!(scene.prune(&first[..2]), (1..=32).filter(|n| !delivered.contains(n)).collect::<Vec<_>>());
 
     scene.drain(&second);

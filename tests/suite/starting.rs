@@ -153,7 +153,7 @@ fn bad_input_gets_one_error_with_the_fix_and_leaves_no_slot() {
     ];
     for (flags, phrases) in cases {
         let said = scene.spawn(flags).fails(phrases);
-        assert!(said.matches("error").count() == 1 && !said.contains("hunter2"), "{said}");
+        assert!(said.matches("error:").count() == 1 && !said.contains("hunter2"), "{said}");
         assert!(scene.pg.holds(NOTHING_MADE), "{flags:?}");
     }
 }

@@ -220,8 +220,9 @@ fn a_batch_that_fails_while_a_later_one_is_stored_is_not_taken_for_a_duplicate()
     wait_for("the batch to vanish", || streamed.proxy.has_swallowed());
     streamed.scene.insert(2..=2);
     relay.wait_for_metric("in_flight_messages", |count| count == 1.0 && relay.metric("pending_messages") == 2.0);
-    streamed.proxy.cut();
-    streamed.scene.wait_until_confirmed();
+    streamed.scene.pg.wait_until("(SELECT holes <> '[]' FROM outbox_cdc.slots)");
+    relay.kill();
+    streamed.drain();
     streamed.expect([2, 1, 2]);
 }
 

@@ -20,7 +20,7 @@ fn by_both_paths(table: &str, row: &str, flags: &[&str]) -> Received {
         headers
             .as_object_mut()
             .unwrap()
-            .retain(|name, _| !["outbox_position", "outbox_replay", "cloudEvents_time"].contains(&name.as_str()));
+            .retain(|name, _| !["outbox_position", "outbox_replay", "ce-time"].contains(&name.as_str()));
         (
             message.properties.clone().with_timestamp(0).with_headers(Default::default()),
             headers,
@@ -165,6 +165,10 @@ fn tableless_messages_are_refused_until_public_may_not_emit_them() {
     let said = scene.spawn(&["--message-prefix", "outbox"]).fails(&["REVOKE EXECUTE"]);
     scene.pg.run(&said[said.find("REVOKE").unwrap()..]);
     scene.drain(&["--message-prefix", "outbox"]);
+    // A forgotten flag would skip messages that no table could give back.
+    scene.spawn(&[]).fails(&["--message-prefix outbox"]);
+    scene.drain(&["--message-prefix", ""]);
+    scene.drain(&[]);
 }
 
 #[test]

@@ -6,7 +6,7 @@
 use tokio_postgres::types::Type;
 
 use super::{
-    held,
+    held::{self, Held},
     record::{Record, Start},
 };
 use crate::{
@@ -31,8 +31,16 @@ pub fn owed_rows(record: Option<&Record>, outbox: &OutboxTable, start: Start) ->
             format!("{} >= {}::timestamptz", outbox.required(Role::CreatedAt)?, literal(&time.to_string()))
         }
         Start::Table => {
-            let is_proven = record.map_or_else(|| "false".into(), |record| proof::is_proven(record, outbox));
-            format!("NOT ({is_proven} OR {} OR {})", outbox.has_status("published"), outbox.has_status("failed"))
+            let is_marked = format!("({} OR {})", outbox.has_status("published"), outbox.has_status("failed"));
+            match record.filter(|record| record.horizon.below > 0) {
+                None => format!("NOT {is_marked}"),
+                // Beyond the horizon a mark proves nothing: the relay of another slot may have set it.
+                Some(record) => format!(
+                    "NOT ({} OR ({} AND {is_marked}))",
+                    proof::is_proven(record, outbox),
+                    proof::is_behind(record)
+                ),
+            }
         }
     };
     let is_held =
@@ -43,6 +51,7 @@ pub fn owed_rows(record: Option<&Record>, outbox: &OutboxTable, start: Start) ->
 /// Replaces the list, and returns its length.
 pub async fn list(sql: &Sql, record: &Record, outbox: &OutboxTable, start: Start) -> Result<u64> {
     clear(sql, &record.slot).await?;
+    Held { sql, slot: &record.slot }.forget_closed().await?;
     let (id, table, owed, order) =
         (outbox.id_text(), &outbox.table.qualified, owed_rows(Some(record), outbox, start)?, outbox.order());
     let statement = format!(

@@ -171,6 +171,15 @@ impl Held<'_> {
         rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
     }
 
+    /// Lets rows that were held before be held anew. Otherwise a second backfill would find their closed
+    /// copies, and take the rows for settled.
+    pub async fn forget_closed(&self) -> Result<()> {
+        let statement =
+            "UPDATE outbox_cdc.held SET fingerprint = int8send(seq) WHERE slot = $1 AND closed_at IS NOT NULL";
+        self.sql.execute(statement, &[&&**self.slot]).await?;
+        Ok(())
+    }
+
     pub async fn any(&self) -> Result<bool> {
         let query = "SELECT FROM outbox_cdc.held WHERE slot = $1 AND closed_at IS NULL LIMIT 1";
         Ok(self.sql.query_typed_opt(query, &[(&&**self.slot, Type::TEXT)]).await?.is_some())

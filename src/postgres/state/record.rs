@@ -1,7 +1,5 @@
 //! One slot's row in `outbox_cdc.slots`.
 
-use std::collections::BTreeMap;
-
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio_postgres::{
@@ -11,17 +9,19 @@ use tokio_postgres::{
 
 use super::Access;
 use crate::{
+    net::{BRIEF_WRITE, within},
     outbox::{
         cursor::Checkpoint,
         definition::Definition,
         failure::{Failure, Reason, Result},
-        horizon::Horizon,
+        horizon::{Horizon, Partitions},
         lsn::Lsn,
+        publishing_id::Hole,
     },
     postgres::{RESET, continuity::Identity, name::SlotName, outbox_table::OutboxTable, server::Sql, table::Table},
 };
 
-const COLUMNS: &str = "slot, generation, definition, identity, phase, horizon, resume_lsn, resume_count, producer, ceiling_lsn, blocker, delivered";
+const COLUMNS: &str = "slot, generation, definition, identity, phase, horizon, resume_lsn, resume_count, producer, ceiling_lsn, blocker, delivered, holes";
 
 /// Which rows of the table a new slot is to send before it streams.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,7 +45,7 @@ pub enum Phase {
         total: u64,
         done: u64,
         /// Set if the backfill leaves no row in doubt in these partitions.
-        covers: Option<BTreeMap<u32, u32>>,
+        covers: Option<Partitions>,
     },
     Streaming,
     /// Decommissioned. The record stays, so that a relay that is still deployed does not start afresh.
@@ -84,6 +84,7 @@ pub struct Record {
     pub horizon: Horizon,
     pub resume: Checkpoint,
     pub producer: String,
+    pub holes: Vec<Hole>,
     pub ceiling: Lsn,
     pub blocker: Option<Blocker>,
     pub delivered: u64,
@@ -102,6 +103,7 @@ impl Record {
             horizon,
             resume,
             producer: String::new(),
+            holes: Vec::new(),
             ceiling,
             blocker: None,
             delivered: 0,
@@ -159,6 +161,14 @@ impl Record {
         Self::select(sql, condition, &[(&table.oid, Type::OID), (&table.qualified, Type::TEXT)]).await
     }
 
+    /// The SQL condition that no slot on the table is being created or owes a backfill.
+    pub fn none_is_starting(table_oid: u32) -> String {
+        format!(
+            r#"NOT EXISTS (SELECT FROM outbox_cdc.slots s WHERE (s.identity->>'table_oid')::oid = {table_oid}
+                           AND s.phase NOT IN ('"streaming"', '"dropped"'))"#
+        )
+    }
+
     async fn select(sql: &Sql, condition: &str, parameters: &[(&(dyn ToSql + Sync), Type)]) -> Result<Vec<Self>> {
         if !matches!(super::access(sql).await?, Access::Version(_)) {
             return Ok(Vec::new());
@@ -183,15 +193,16 @@ impl Record {
             ceiling: row.try_get(9)?,
             blocker: row.try_get::<_, Option<Json<_>>>(10)?.map(|json| json.0),
             delivered: row.try_get::<_, i64>(11)? as u64,
+            holes: row.try_get::<_, Json<_>>(12)?.0,
         })
     }
 
     pub async fn save(&self, sql: &Sql) -> Result<()> {
         let statement = format!(
-            "INSERT INTO outbox_cdc.slots AS s ({COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
-             ON CONFLICT (slot) DO UPDATE SET ({COLUMNS}) = ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12) WHERE s.generation = $2"
+            "INSERT INTO outbox_cdc.slots AS s ({COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)
+             ON CONFLICT (slot) DO UPDATE SET ({COLUMNS}) = ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13) WHERE s.generation = $2"
         );
-        let parameters: [(&(dyn ToSql + Sync), Type); 12] = [
+        let parameters: [(&(dyn ToSql + Sync), Type); 13] = [
             (&&*self.slot, Type::TEXT),
             (&self.generation, Type::INT8),
             (&Json(&self.definition), Type::JSONB),
@@ -204,8 +215,9 @@ impl Record {
             (&PgLsn::from(self.ceiling.0), Type::PG_LSN),
             (&self.blocker.as_ref().map(Json), Type::JSONB),
             (&(self.delivered as i64), Type::INT8),
+            (&Json(&self.holes), Type::JSONB),
         ];
-        still_owned(sql.execute_typed(&statement, &parameters).await?)
+        still_owned(within(BRIEF_WRITE, sql.execute_typed(&statement, &parameters)).await?)
     }
 
     /// Saves only the positions, which change far more often than the rest.
@@ -221,7 +233,7 @@ impl Record {
             (&PgLsn::from(self.ceiling.0), Type::PG_LSN),
             (&(self.delivered as i64), Type::INT8),
         ];
-        still_owned(sql.execute_typed(statement, &parameters).await?)
+        still_owned(within(BRIEF_WRITE, sql.execute_typed(statement, &parameters)).await?)
     }
 
     pub async fn forget(sql: &Sql, slot: &SlotName) -> Result<()> {

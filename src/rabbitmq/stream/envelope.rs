@@ -13,7 +13,6 @@ use crate::{
     },
 };
 
-const DURABLE_HEADER: [u8; 7] = [0x00, 0x53, 0x70, 0xC0, 2, 1, TRUE];
 const ANNOTATIONS: u8 = 0x72;
 const PROPERTIES: u8 = 0x73;
 const APPLICATION_PROPERTIES: u8 = 0x74;
@@ -33,8 +32,8 @@ const WIDE: u8 = 0x10;
 const LIST: u8 = 0xD0;
 const MAP: u8 = 0xD1;
 
+/// There is no header section: RabbitMQ 3.10 fails on one when it serves an AMQP 0-9-1 consumer.
 pub fn write(output: &mut BytesMut, message: &Message) {
-    output.put_slice(&DURABLE_HEADER);
     // The broker turns this annotation into the `type` property for an AMQP 0-9-1 consumer.
     if let Some(kind) = message.event_type.as_ref().filter(|kind| is_short_text(kind)) {
         compound(output, ANNOTATIONS, MAP, 2, |output| {

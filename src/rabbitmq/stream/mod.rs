@@ -27,21 +27,13 @@ use crate::outbox::{
     definition::StreamTarget,
     failure::{Failure, Reason, Refusal, Result},
     message::Message,
-    publishing_id, stable_hash,
+    publishing_id::{self, Hole},
+    stable_hash,
 };
 
 const PUBLISHER: u8 = 0;
 /// A Publish frame up to its first message: length, key, version, publisher and count.
 const FRAME_HEAD: [u8; 13] = [0, 0, 0, 0, 0, 2, 0, 1, PUBLISHER, 0, 0, 0, 0];
-
-/// A message that may be missing from a partition although a later one is there. If the broker's last id
-/// has passed it, sending it again under the same producer would have it discarded.
-#[derive(Clone, Debug)]
-pub struct Hole {
-    producer: String,
-    stream: String,
-    id: u64,
-}
 
 pub struct StreamPublisher {
     partitions: Vec<Partition>,
@@ -58,6 +50,8 @@ struct Partition {
     pending: VecDeque<(u64, Ticket)>,
     /// Where in the output the frame that can still grow starts, and how many messages it has.
     open_frame: Option<(usize, u32)>,
+    /// What the broker had for the producer when this connection was made.
+    last_stored: u64,
     last_sent: u64,
     last_confirmed: u64,
     first_failed: Option<u64>,
@@ -76,29 +70,15 @@ impl StreamPublisher {
         tokio::time::timeout(node.connect_timeout / 4, control.close()).await.ok();
         // With other partitions a message belongs elsewhere, where the last id says nothing about it.
         let producer = producer.map(|name| format!("{name}.{:08x}", stable_hash(streams.join("\0").as_bytes()) as u32));
-        let mut this = Self { partitions: Vec::new(), producer, last_id: 0, has_hole: false };
-        for stream in streams {
-            let mut connection = topology::connect_to_leader(node, client_name, &stream).await?;
-            let declare = DeclarePublisherCommand::new(CORRELATION, PUBLISHER, this.producer.clone(), stream.clone());
-            check(connection.call::<GenericResponse>(declare).await?.code())?;
-            if let Some(producer) = &this.producer {
-                let last = last_stored(&mut connection, producer, &stream).await?;
-                this.last_id = this.last_id.max(last);
-                this.has_hole |=
-                    holes.iter().any(|hole| hole.producer == *producer && hole.stream == stream && hole.id <= last);
-            }
-            let pending = VecDeque::new();
-            this.partitions.push(Partition {
-                stream,
-                connection,
-                pending,
-                open_frame: None,
-                last_sent: 0,
-                last_confirmed: 0,
-                first_failed: None,
-            });
-        }
-        Ok(this)
+        // Together, or the first would miss its heartbeats while the last of many is still connecting.
+        let opening = streams.into_iter().map(|stream| Partition::open(node, client_name, stream, producer.as_deref()));
+        let partitions = futures_util::future::try_join_all(opening).await?;
+        let last_id = partitions.iter().map(|partition| partition.last_stored).max().unwrap_or_default();
+        let is_passed = |hole: &Hole| {
+            partitions.iter().any(|partition| partition.stream == hole.stream && hole.id <= partition.last_stored)
+        };
+        let has_hole = holes.iter().any(|hole| Some(&hole.producer) == producer.as_ref() && is_passed(hole));
+        Ok(Self { partitions, producer, last_id, has_hole })
     }
 
     pub fn send(&mut self, ticket: Ticket, message: &Message) -> std::result::Result<(), Refusal> {
@@ -154,6 +134,27 @@ async fn last_stored(connection: &mut Connection, producer: &str, stream: &str) 
 }
 
 impl Partition {
+    async fn open(node: &Endpoint, client_name: &str, stream: String, producer: Option<&str>) -> Result<Self> {
+        let mut connection = topology::connect_to_leader(node, client_name, &stream).await?;
+        let declare = DeclarePublisherCommand::new(CORRELATION, PUBLISHER, producer.map(String::from), stream.clone());
+        check(connection.call::<GenericResponse>(declare).await?.code())?;
+        let last_stored = match producer {
+            Some(producer) => last_stored(&mut connection, producer, &stream).await?,
+            None => 0,
+        };
+        let pending = VecDeque::new();
+        Ok(Self {
+            stream,
+            connection,
+            pending,
+            open_frame: None,
+            last_stored,
+            last_sent: 0,
+            last_confirmed: 0,
+            first_failed: None,
+        })
+    }
+
     fn append(&mut self, id: u64, message: &Message) -> std::result::Result<(), Refusal> {
         let (frame_max, output) = (self.connection.frame_max, &mut self.connection.transport.wire.output);
         let before = output.len();

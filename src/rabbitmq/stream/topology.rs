@@ -22,10 +22,10 @@ use crate::{
     rabbitmq::endpoint::Endpoint,
 };
 
-/// The seed with which the official clients hash a routing key.
+/// The seed with which RabbitMQ's Java, Rust and JavaScript clients hash a routing key.
 const ROUTING_SEED: u32 = 104_729;
 
-/// The partition that the official clients choose for a key.
+/// The partition that those clients choose for a key.
 pub fn partition_of(key: &str, partitions: usize) -> usize {
     if partitions == 1 {
         return 0;

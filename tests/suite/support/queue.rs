@@ -44,12 +44,7 @@ impl Received {
 
 impl From<Delivery> for Received {
     fn from(delivery: Delivery) -> Self {
-        Self {
-            
-            routing_key: delivery.routing_key.to_string(),
-            properties: delivery.properties,
-            body: delivery.data,
-        }
+        Self { routing_key: delivery.routing_key.to_string(), properties: delivery.properties, body: delivery.data }
     }
 }
 

@@ -126,6 +126,11 @@ impl Rabbit {
         ));
     }
 
+    /// RabbitMQ writes down a new quorum queue with a delay, and one that is killed sooner never recovers it.
+    pub fn save_declarations(&self) {
+        self.eval("[dets:sync(Table) || Table <- dets:all()], catch mnesia:sync_log().");
+    }
+
     pub fn set_memory_alarm(&self, is_on: bool) {
         self.ctl(&["set_vm_memory_high_watermark", if is_on { "0.00001" } else { "0.6" }]);
     }

@@ -48,7 +48,8 @@ impl Relay {
     pub fn wait_for_logs(&self, phrase: &str, times: usize) {
         wait_for(phrase, || {
             let log = self.log();
-            assert!(!(log.contains("\n  fix: ") || log.contains("panicked")) || log.matches(phrase).count() >= times,
+            assert!(
+                !(log.contains("\n  fix: ") || log.contains("panicked")) || log.matches(phrase).count() >= times,
                 "it failed before logging {phrase:?}"
             );
             log.matches(phrase).count() >= times

@@ -222,7 +222,7 @@ impl Scene {
 
     /// Waits until the horizon has passed every row that is in the table.
     pub fn wait_until_proven(&self) {
-        self.pg.wait_until("(SELECT (horizon->>'below')::bigint FROM outbox_cdc.slots) > (SELECT max(xmin::text::bigint) FROM outbox_messages)");
+        self.pg.wait_until("(SELECT (horizon->>'below')::bigint FROM outbox_cdc.slots) > (SELECT coalesce(max(xmin::text::bigint), 0) FROM outbox_messages)");
     }
 
     /// Prunes whatever its age, and returns the rows that are left.
