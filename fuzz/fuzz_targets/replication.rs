@@ -1,0 +1,21 @@
+//! Any bytes from a server give frames and changes, or an error: never a panic or a large allocation.
+
+#![no_main]
+
+use bytes::BytesMut;
+use outbox_cdc::postgres::{
+    framing::{self, Frame},
+    pgoutput,
+};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    // Directly too, so that the decoder is reached without a well-formed frame around it.
+    pgoutput::decode(bytes).ok();
+    let mut input = BytesMut::from(bytes);
+    while let Ok(Some(frame)) = framing::split(&mut input) {
+        if let Frame::Data(change) = frame {
+            pgoutput::decode(&change).ok();
+        }
+    }
+    assert!(input.capacity() <= bytes.len().max(8));
+});
