@@ -202,12 +202,13 @@ fn an_idle_database_gets_no_steady_writes() {
 fn rows_written_while_a_partition_was_unlogged_are_not_proven() {
     let scene = Scene::new();
     scene.pg.run(PARTITIONED);
+    scene.pg.run("CREATE TABLE old_rows PARTITION OF outbox_messages DEFAULT");
     scene.drain(&[]);
-    scene.pg.run("ALTER TABLE current_rows SET UNLOGGED");
-    scene.insert(1..=1);
-    scene.pg.run("ALTER TABLE current_rows SET LOGGED");
-    scene.insert(2..=2);
-    assert_mentions(&scene.relay(&[]).stop(), &["current_rows", LOST[0]]);
+    scene.pg.run("ALTER TABLE old_rows SET UNLOGGED");
+    scene.insert_old(1..=1);
+    scene.pg.run("ALTER TABLE old_rows SET LOGGED");
+    scene.insert_old(2..=2);
+    assert_mentions(&scene.relay(&[]).stop(), &["old_rows", LOST[0]]);
     scene.drain(&[]);
     assert_eq!(scene.prune(&[]), [1]);
 }

@@ -20,3 +20,24 @@ mod starting;
 mod streams;
 mod support;
 mod tables;
+
+#[test]
+fn every_test_that_the_docs_cite_exists() {
+    let read = |pattern: &str| {
+        let mut concatenate = std::process::Command::new("bash");
+        support::process::run(
+            concatenate
+                .args(["-O", "globstar", "-c", &format!("cat {pattern}")])
+                .current_dir(support::process::project("")),
+        )
+    };
+    let (docs, code) = (read("docs/*.md"), read("src/**/*.rs tests/**/*.rs"));
+    let is_test_name = |word: &&str| {
+        word.matches('_').count() > 5
+            && word.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'_')
+    };
+    let cited: Vec<&str> =
+        docs.split('`').filter(is_test_name).filter(|word| !word.starts_with("outbox_cdc_")).collect();
+    assert!(cited.len() > 50);
+    cited.iter().for_each(|name| assert!(code.contains(&format!("fn {name}(")), "{name} is cited, and does not exist"));
+}
