@@ -19,7 +19,7 @@ use crate::{
     relay,
 };
 
-pub const MAX_IN_FLIGHT: u32 = 4096;
+pub const MAX_IN_FLIGHT: u32 = 2048;
 pub const MAX_IN_FLIGHT_BYTES: bytesize::ByteSize = bytesize::ByteSize::mib(8);
 
 #[derive(Args)]
