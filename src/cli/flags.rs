@@ -208,6 +208,11 @@ pub fn default_rules(to_stream: bool) -> Rules {
     }
 }
 
+/// A count from 1 up to a limit that is far above real use.
+pub fn up_to(limit: i64) -> clap::builder::RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(1..=limit)
+}
+
 fn name(text: &str) -> std::result::Result<String, String> {
     Some(text.trim())
         .filter(|name| !name.is_empty() && is_short_text(name))

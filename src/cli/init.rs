@@ -43,13 +43,6 @@ fn role(text: &str) -> std::result::Result<String, String> {
     if is_sound { Ok(text.into()) } else { Err("it must have 1 to 63 bytes, and no $".into()) }
 }
 
-fn table_name(definition: &Definition) -> Result<TableName> {
-    definition
-        .table
-        .parse()
-        .map_err(|rule| Failure::operator(format!("--table {} is no table name", definition.table), rule))
-}
-
 pub async fn run(global: &Global, args: Args) -> Result<()> {
     if args.sql {
         return print_statements(&args.outbox.over(Definition::standard(global.slot()?)), &args.role);
@@ -63,7 +56,7 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
     // In one transaction, so that a wrong template or column leaves no table behind.
     let opened = sql.atomically("BEGIN", async {
         if creates_table {
-            let created = sql.batch_execute(&statements::table(&table_name(&definition)?.folded())).await;
+            let created = sql.batch_execute(&statements::table(&TableName::read(&definition.table)?.folded())).await;
             created.map_err(|error| Failure::from(error).during("cannot create the table"))?;
         }
         target.outbox(&args.outbox).await
@@ -116,7 +109,7 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
 }
 
 fn print_statements(definition: &Definition, role: &str) -> Result<()> {
-    let name = table_name(definition)?;
+    let name = TableName::read(&definition.table)?;
     let table = name.folded();
     // With no connection there is only the standard table to go by, whose aggregate id is text.
     let key = definition.columns.get(&Role::AggregateId).map_or(Role::AggregateId.standard_column(), String::as_str);

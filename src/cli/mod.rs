@@ -13,7 +13,6 @@ mod slot;
 mod status;
 mod target;
 mod time;
-mod watch;
 
 use std::process::ExitCode;
 

@@ -129,7 +129,10 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
         (held > 0)
             .then(|| format!("\nLeft out: {}, for `outbox-cdc held retry` to send.", output::count(held, "held row"))),
     );
-    let mut json = json!({"slot": &**target.name, "filter": words, "destination": destination, "rows": total, "held_rows": held, "sent": 0});
+    let mut json = json!({
+        "slot": &**target.name, "filter": words, "destination": destination,
+        "rows": total, "held_rows": held, "sent": 0,
+    });
     if total + held == 0 {
         return Err(Failure::operator(
             format!("no row of {} has {words}", outbox.table.qualified),

@@ -31,10 +31,10 @@ pub struct Args {
     #[arg(long, value_name = "POLICY", default_value = "wait")]
     on_failure: Policy,
     /// Attempts at a held message before it counts as failed
-    #[arg(long, value_name = "COUNT", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    #[arg(long, value_name = "COUNT", default_value_t = 10, value_parser = flags::up_to(1_000_000))]
     max_attempts: u32,
     /// Messages that may be read and not yet acknowledged
-    #[arg(long, value_name = "COUNT", default_value_t = MAX_IN_FLIGHT, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    #[arg(long, value_name = "COUNT", default_value_t = MAX_IN_FLIGHT, value_parser = flags::up_to(1_000_000))]
     max_in_flight: u32,
     /// The same limit in bytes; one message of any size always fits
     #[arg(long, value_name = "SIZE", default_value_t = MAX_IN_FLIGHT_BYTES)]

@@ -58,7 +58,8 @@ impl TypedTime {
             Self::Ago(age) => prune::ago(sql, *age).await?.to_string(),
             Self::Written(text) => text.clone(),
         };
-        let query = "SELECT t, format('%s (%s)', date_trunc('second', t), current_setting('TimeZone')) FROM CAST($1::text AS timestamptz) t";
+        let query = "SELECT t, format('%s (%s)', date_trunc('second', t), current_setting('TimeZone')) \
+                     FROM CAST($1::text AS timestamptz) t";
         let row = sql.query_one(query, &[&text]).await.map_err(Failure::from);
         let row = row.map_err(|failure| if failure.transient { failure } else { failure.needs(FORMS) })?;
         let instant = Timestamp::try_from(row.try_get::<_, std::time::SystemTime>(0)?)

@@ -47,7 +47,11 @@ impl Lock {
     }
 
     pub async fn try_own(&self) -> Result<bool> {
-        self.ask(&format!("CASE WHEN pg_try_advisory_xact_lock_shared({COMMAND}, $1) THEN pg_try_advisory_lock({OWNER}, $1) ELSE false END")).await
+        self.ask(&format!(
+            "CASE WHEN pg_try_advisory_xact_lock_shared({COMMAND}, \
+                           $1) THEN pg_try_advisory_lock({OWNER}, $1) ELSE false END"
+        ))
+        .await
     }
 
     /// Whether a command is waiting for the slot.

@@ -3,6 +3,7 @@
 use std::{fmt, ops::Deref, str::FromStr};
 
 use super::identifier;
+use crate::outbox::failure::Failure;
 
 const MAX_NAME_BYTES: usize = 63;
 
@@ -47,6 +48,10 @@ pub struct TableName {
 }
 
 impl TableName {
+    pub fn read(text: &str) -> crate::outbox::failure::Result<Self> {
+        text.parse().map_err(|rule| Failure::operator(format!("--table {text} is no table name"), rule))
+    }
+
     /// As SQL reads the name: bare parts are folded to lower case.
     pub fn folded(&self) -> String {
         self.join(|part, quoted| if quoted { part.into() } else { part.to_ascii_lowercase() })

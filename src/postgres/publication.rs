@@ -17,12 +17,14 @@ pub async fn fingerprint(server: &Server, sql: &Sql, outbox: &OutboxTable) -> Re
         "NULL"
     } else {
         "(SELECT concat(n.oid, ':', n.xmin, ':', d.xmin) FROM pg_publication_namespace n JOIN pg_depend d
-          ON d.classid = 'pg_class'::regclass AND d.objid = $2 AND d.refclassid = 'pg_namespace'::regclass AND d.refobjid = n.pnnspid
+          ON d.classid = 'pg_class'::regclass AND d.objid = $2 AND d.refclassid = 'pg_namespace'::regclass
+          AND d.refobjid = n.pnnspid
           WHERE n.pnpubid = p.oid)"
     };
     let query = format!(
         "SELECT concat_ws(' ', concat(p.oid, ':', p.xmin), (SELECT oid FROM pg_class WHERE oid = $2),
-                (SELECT concat(r.oid, ':', r.xmin) FROM pg_publication_rel r WHERE r.prpubid = p.oid AND r.prrelid = $2), {by_schema})
+                (SELECT concat(r.oid, ':', r.xmin) FROM pg_publication_rel r WHERE r.prpubid = p.oid
+                AND r.prrelid = $2), {by_schema})
          FROM pg_publication p WHERE p.pubname = $1"
     );
     let parameters = [(&outbox.definition.publication as _, Type::TEXT), (&outbox.table.oid as _, Type::OID)];
@@ -107,7 +109,8 @@ pub async fn repair(server: &Server, sql: &Sql, outbox: &OutboxTable) -> Result<
         sound => return sound,
     }
     let query = "SELECT puballtables, EXISTS (SELECT FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = $2),
-                        concat_ws(',', 'insert', CASE WHEN pubupdate THEN 'update' END, CASE WHEN pubdelete THEN 'delete' END,
+                        concat_ws(',', 'insert', CASE WHEN pubupdate THEN 'update' END,
+                        CASE WHEN pubdelete THEN 'delete' END,
                                   CASE WHEN pubtruncate THEN 'truncate' END)
                  FROM pg_publication p WHERE pubname = $1";
     let Some(row) = sql.query_opt(query, &[&outbox.definition.publication, &outbox.table.oid]).await? else {

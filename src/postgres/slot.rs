@@ -94,7 +94,8 @@ pub async fn vacate(server: &Server, sql: &Sql, name: &SlotName) -> Result<Optio
         let Some(pid) = slot.as_ref().filter(|slot| slot.foreign.is_none()).and_then(|slot| slot.reader_pid) else {
             return Ok(slot);
         };
-        let query = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid = $1 AND application_name IN ($2, 'outbox-cdc')";
+        let query = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid = $1
+                     AND application_name IN ($2, 'outbox-cdc')";
         match sql.execute(query, &[&pid, &server.settings.application_name]).await.map_err(Failure::from) {
             Err(failure) if !failure.is_denial() => return Err(failure),
             _ => tokio::time::sleep(Duration::from_millis(20)).await,
@@ -127,7 +128,8 @@ pub async fn create(
 /// The transactions that a slot's creation is waiting for.
 pub async fn creation_blockers(sql: &Sql, creator_pid: i32) -> Result<Option<String>> {
     let query = "SELECT string_agg(CASE WHEN b.pid = 0 THEN 'a prepared transaction' ELSE
-                        concat('the open transaction of process ', b.pid, ' (user ', usename, ', application ', application_name, ')') END, ', ')
+                        concat('the open transaction of process ', b.pid, ' (user ', usename, ', application ',
+                        application_name, ')') END, ', ')
                  FROM unnest(pg_blocking_pids($1)) b(pid) LEFT JOIN pg_stat_activity USING (pid)";
     Ok(sql.query_one_scalar(query, &[&creator_pid]).await?)
 }
@@ -157,7 +159,8 @@ pub async fn committed_so_far(sql: &Sql) -> Result<Lsn> {
 /// Other pgoutput slots that read the table through a publication of their own name.
 pub async fn namesakes_reading(sql: &Sql, table_oid: u32) -> Result<Vec<String>> {
     let query = "SELECT slot_name::text FROM pg_replication_slots JOIN pg_publication_tables ON pubname = slot_name
-                 JOIN pg_class c ON c.oid = $1 AND c.relname = tablename JOIN pg_namespace n ON n.oid = c.relnamespace AND n.nspname = schemaname
+                 JOIN pg_class c ON c.oid = $1 AND c.relname = tablename JOIN pg_namespace n
+                 ON n.oid = c.relnamespace AND n.nspname = schemaname
                  WHERE plugin = 'pgoutput' AND database = current_database()";
     Ok(sql.query_scalar(query, &[&table_oid]).await?)
 }

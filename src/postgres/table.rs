@@ -43,8 +43,7 @@ pub struct Leaf {
 
 impl Table {
     pub async fn find(sql: &Sql, name: &str) -> Result<Option<Self>> {
-        let parsed: TableName =
-            name.parse().map_err(|rule| Failure::operator(format!("--table {name} is no table name"), rule))?;
+        let parsed = TableName::read(name)?;
         let query =
             "SELECT c.oid, n.nspname::text, c.relname::text, format('%I.%I', n.nspname, c.relname), c.relkind::text
                      FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -98,7 +97,8 @@ impl Table {
         let query = "WITH RECURSIVE tree(oid, attached_by) AS (
                          SELECT $1, NULL::xid
                          UNION ALL
-                         SELECT i.inhrelid, CASE WHEN age(tree.attached_by) < age(i.xmin) THEN tree.attached_by ELSE i.xmin END
+                         SELECT i.inhrelid, CASE WHEN age(tree.attached_by) < age(i.xmin) THEN tree.attached_by
+                         ELSE i.xmin END
                          FROM pg_inherits i JOIN tree ON tree.oid = i.inhparent)
                      SELECT c.oid, format('%s.%I', c.relnamespace::regnamespace, c.relname),
                             coalesce(tree.attached_by::text::oid, 0),

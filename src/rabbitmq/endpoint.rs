@@ -62,6 +62,12 @@ impl fmt::Display for Endpoint {
     }
 }
 
+/// Whether a broker's version comes before `release`. One that cannot be read does not.
+pub fn is_older(version: &str, release: [u32; 2]) -> bool {
+    let numbers: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
+    numbers.len() >= 2 && numbers[..2] < release[..]
+}
+
 /// Several nodes are several URLs with commas between them, or one URL with several hosts.
 pub fn parse(text: &str, protocol: Protocol) -> Result<Vec<Endpoint>> {
     let mut urls: Vec<String> = Vec::new();

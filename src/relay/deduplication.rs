@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-use super::{link::Link, session::Session};
+use super::{link::Link, shared::Session};
 use crate::{
     outbox::{
         cursor::Checkpoint,

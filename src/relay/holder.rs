@@ -1,8 +1,8 @@
 //! Copies refused messages into the store, and tells the window which aggregates are held.
 
-use std::{cell::Cell, convert::Infallible, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
-use super::{delivery::Delivery, session::Session};
+use super::{delivery::Delivery, shared::Session};
 use crate::{
     net::{BRIEF_WRITE, within},
     outbox::failure::Result,
@@ -13,23 +13,6 @@ use crate::{
 };
 
 const POLL: Duration = Duration::from_millis(500);
-
-/// What the holder and the retrier tell each other.
-#[derive(Default)]
-pub struct Signals {
-    /// Until something is held, the retrier needs no connection.
-    pub any_held: Cell<bool>,
-    /// The retrier has released messages, so some aggregates may be free again.
-    pub released: Cell<bool>,
-    /// The retrier's last look found nothing to try.
-    pub nothing_due: Cell<bool>,
-}
-
-impl Signals {
-    pub fn is_idle(&self) -> bool {
-        !self.any_held.get() || self.nothing_due.get()
-    }
-}
 
 /// Must come before the first message, or that could pass a held one of its aggregate.
 pub async fn load(session: &Session<'_>, delivery: &Delivery<'_>) -> Result<()> {
@@ -64,7 +47,7 @@ pub async fn run(session: &Session<'_>, delivery: &Delivery<'_>) -> Result<Infal
             () = delivery.until(|window| window.to_hold().next().is_some()) => {
                 let copies: Vec<Copy> = delivery.window().to_hold().map(Copy::from).collect();
                 let stored = within(BRIEF_WRITE, store.store(&copies, session.options.max_attempts)).await;
-                stored.map_err(|failure| failure.during("storing held messages, which waits for synchronous standbys"))?;
+                stored.map_err(|failure| failure.during("storing held messages on the synchronous standbys"))?;
                 signals.any_held.set(true);
                 delivery.update(|window, _| window.stored(copies.len()));
             }

@@ -1,25 +1,14 @@
 //! Writes the session's progress to the database before the slot may hear of it, and keeps checking that
 //! the slot still carries the table.
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::HashSet,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
 
-use super::{delivery::Delivery, session::Session};
+use super::{delivery::Delivery, shared::Session};
 use crate::{
     net::{BRIEF_WRITE, within},
-    outbox::{
-        Text,
-        cursor::Confirmable,
-        failure::Result,
-        horizon::Samples,
-        lsn::Lsn,
-        window::{Entry, Outcome},
-    },
+    outbox::{Text, failure::Result, horizon::Samples, lsn::Lsn},
     postgres::{
         RESET, continuity, proof, publication,
         slot::{self, SenderState, Slot},
@@ -37,40 +26,6 @@ const TIDY_INTERVAL: Duration = Duration::from_secs(3600);
 /// How far the ceiling is set above the cursor. Storing it writes WAL, which moves the cursor; with no
 /// slack an idle database would never come to rest.
 const CEILING_SLACK: u64 = 32 * 1024;
-/// Reading pauses while this many delivered rows wait to be marked.
-const MAX_UNMARKED: usize = 50_000;
-
-/// What the keeper and the rest of the session tell each other.
-#[derive(Default)]
-pub struct Ledger {
-    /// The newest position of the cursor that may be confirmed to the slot.
-    pub recorded: Cell<Option<Confirmable>>,
-    /// When the walsender last gave a sign of life.
-    pub heard_at: Cell<Option<Instant>>,
-    pub read_to: Cell<Lsn>,
-    marks_rows: Cell<bool>,
-    unmarked: RefCell<Vec<Text>>,
-    doubted: RefCell<HashSet<Text>>,
-    undoubted: RefCell<Vec<Text>>,
-    has_settled: Cell<bool>,
-}
-
-impl Ledger {
-    pub fn settle(&self, entry: Entry, outcome: Outcome) {
-        self.has_settled.set(true);
-        let mut doubted = self.doubted.borrow_mut();
-        if !doubted.is_empty() {
-            self.undoubted.borrow_mut().extend(doubted.take(&entry.message.id));
-        }
-        if self.marks_rows.get() && outcome != Outcome::Held {
-            self.unmarked.borrow_mut().push(entry.message.id);
-        }
-    }
-
-    pub fn has_room(&self) -> bool {
-        self.unmarked.borrow().len() < MAX_UNMARKED
-    }
-}
 
 pub struct Keeper<'a> {
     session: &'a Session<'a>,

@@ -71,11 +71,11 @@ impl<'a> Link<'a> {
             }
         };
         if delivery.is_main {
-            delivery.progress.update(|now| {
-                now.broker_up = true;
-                // After a missed deadline a connection proves nothing. The next verdict does.
-                now.broker_blocker.take_if(|blocker| blocker.message_id.is_none() && self.deadlines_missed == 0);
-            });
+            delivery.progress.update(|now| now.broker_up = true);
+        }
+        // After a missed deadline a connection proves nothing. The next verdict does.
+        if self.deadlines_missed == 0 {
+            end_outage(delivery);
         }
         if self.failures > 0 {
             tracing::info!("connected to the broker again");
@@ -152,7 +152,7 @@ impl<'a> Link<'a> {
                     });
                     result?;
                     if self.deadlines_missed > 0 && !is_blocked {
-                        delivery.progress.update(|now| now.broker_blocker.take_if(|blocker| blocker.message_id.is_none()));
+                        end_outage(delivery);
                     }
                     (heard_at, self.failures, self.deadlines_missed) = (Instant::now(), 0, 0);
                 }
@@ -166,7 +166,7 @@ impl<'a> Link<'a> {
                     }
                 }
                 () = delivery.changed() => {}
-                () = async { tokio::time::sleep_until(retry_at.unwrap_or(heard_at).into()).await }, if retry_at.is_some() => {}
+                () = sleep_until(retry_at) => {}
             }
         }
     }
@@ -270,6 +270,20 @@ fn report(delivery: &Delivery<'_>, window: &Window, ticket: Ticket, refusal: &Re
         delivery,
         Some(Blocker { message_id: Some(message.id.to_string()), reason: Some(refusal.reason), ..blocker }),
     );
+}
+
+async fn sleep_until(time: Option<Instant>) {
+    match time {
+        Some(time) => tokio::time::sleep_until(time.into()).await,
+        None => std::future::pending().await,
+    }
+}
+
+/// Clears a blocker that is about the broker, and keeps one that is about a message.
+fn end_outage(delivery: &Delivery<'_>) {
+    if delivery.is_main {
+        delivery.progress.update(|now| now.broker_blocker.take_if(|blocker| blocker.message_id.is_none()));
+    }
 }
 
 fn block(delivery: &Delivery<'_>, blocker: Option<Blocker>) {

@@ -9,11 +9,15 @@ mod holder;
 mod keeper;
 pub mod link;
 mod log;
+mod ownership;
+mod phases;
+mod preflight;
 pub mod progress;
 mod retention;
 mod retrier;
 mod session;
 pub mod setup;
+mod shared;
 mod streaming;
 
 use std::time::{Duration, Instant};
@@ -23,7 +27,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::log::instance;
 use self::{
     progress::{Progress, Snapshot},
-    session::Ending,
+    shared::Ending,
 };
 use crate::{
     net::secret::Secret,

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Retention, session::Session};
+use super::{Retention, shared::Session};
 use crate::{
     outbox::failure::{Failure, Result},
     postgres::{

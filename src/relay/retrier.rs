@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{delivery::Delivery, link::Link, log, session::Session};
+use super::{delivery::Delivery, link::Link, log, shared::Session};
 use crate::{
     net::{BRIEF_WRITE, within},
     outbox::{

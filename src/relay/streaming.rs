@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{
     delivery::Delivery,
-    session::{Ending, Session},
+    shared::{Ending, Session},
 };
 use crate::{
     net,

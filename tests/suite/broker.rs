@@ -203,7 +203,10 @@ fn postgres_stops_beside_an_idle_relay_and_beside_one_whose_broker_is_frozen() {
 fn a_message_that_amqp_cannot_carry_is_named_without_a_connection_loop() {
     let mut scene = Scene::new();
     let broker = scene.proxy_broker();
-    scene.pg.run("ALTER TABLE outbox_messages ALTER event_type TYPE text, ALTER outbox_id DROP DEFAULT, ALTER outbox_id TYPE text");
+    scene.pg.run(
+        "ALTER TABLE outbox_messages ALTER event_type TYPE text, ALTER outbox_id DROP DEFAULT,
+                  ALTER outbox_id TYPE text",
+    );
     let relay = scene.relay(&[]);
     let (body, long_id) = (format!("to_jsonb(repeat('x', {MAX_MESSAGE_BYTES}))"), "i".repeat(256));
     let quoted_id = format!("'{long_id}'");

@@ -31,7 +31,10 @@ fn a_sound_system_passes_and_is_not_changed() {
     let scene = Scene::new();
     let everything = scene.another_queue("#", None);
     assert_mentions(&scene.run(&["doctor"]), &["id=outbox_id", "payload=payload_json", "will be created", "version 1"]);
-    assert!(scene.pg.holds("NOT EXISTS (SELECT FROM pg_replication_slots UNION SELECT FROM pg_publication) AND to_regnamespace('outbox_cdc') IS NULL"));
+    assert!(scene.pg.holds(
+        "NOT EXISTS (SELECT FROM pg_replication_slots UNION SELECT FROM pg_publication)
+                            AND to_regnamespace('outbox_cdc') IS NULL"
+    ));
     finds(&scene, &["--exchange", "absent"], "warning", "exchange", "does not exist");
     finds(&scene, &["--exchange", "absent"], "warning", "exchange", "does not exist");
     let _relay = scene.relay(&[]);
@@ -81,7 +84,10 @@ fn privileges_the_table_and_the_publication_are_checked() {
     scene.create_slot_by_hand();
     finds(&scene, &weak, "warning", "state", "init --sql");
     finds(&scene, &["--slot", "typo"], "fault", "slot", "already reads");
-    scene.pg.run("ALTER PUBLICATION orders_outbox SET (publish = 'update'); ALTER TABLE outbox_messages DROP CONSTRAINT outbox_messages_pkey");
+    scene.pg.run(
+        "ALTER PUBLICATION orders_outbox SET (publish = 'update');
+                  ALTER TABLE outbox_messages DROP CONSTRAINT outbox_messages_pkey",
+    );
     finds(&scene, &[], "fault", "publication", "does not publish inserts");
     finds(&scene, &[], "warning", "publication", "no key");
 }

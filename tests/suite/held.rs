@@ -132,7 +132,10 @@ fn a_message_out_of_attempts_stays_failed_until_it_is_corrected() {
             && messages[0].headers().get("old").is_none()
             && messages[1].number() == SECOND
     );
-    assert!(scene.pg.holds("(SELECT count(*) = 1 AND bool_and(detail::text NOT LIKE '%true}%') FROM outbox_cdc.actions WHERE action = 'held retry')"));
+    assert!(scene.pg.holds(
+        "(SELECT count(*) = 1 AND bool_and(detail::text NOT LIKE '%true}%')
+                            FROM outbox_cdc.actions WHERE action = 'held retry')"
+    ));
 }
 
 #[test]
@@ -149,7 +152,10 @@ fn discarding_a_message_frees_those_behind_it_and_old_copies_are_tidied_away() {
     scene.pg.wait_until("(SELECT count(closed_at) = 2 FROM outbox_cdc.held)");
 
     relay.stop();
-    scene.pg.run("UPDATE outbox_cdc.held SET closed_at = closed_at - interval '8 days', held_at = '2001-01-01'; UPDATE outbox_cdc.actions SET at = '2001-01-01'");
+    scene.pg.run(
+        "UPDATE outbox_cdc.held SET closed_at = closed_at - interval '8 days', held_at = '2001-01-01';
+                  UPDATE outbox_cdc.actions SET at = '2001-01-01'",
+    );
     scene.drain(&[]);
     assert_eq!(
         scene.pg.column("SELECT id FROM outbox_cdc.held UNION ALL SELECT action FROM outbox_cdc.actions"),

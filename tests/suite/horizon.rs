@@ -90,7 +90,11 @@ fn the_horizon_freezes_when_the_table_leaves_the_publication_between_two_checks(
     let relay = scene.relay(&[]);
     scene.insert(1..=1);
     scene.wait_until_proven();
-    scene.pg.run(&format!("ALTER PUBLICATION orders_outbox DROP TABLE outbox_messages; {}; ALTER PUBLICATION orders_outbox ADD TABLE outbox_messages", insert(2..=2)));
+    scene.pg.run(&format!(
+        "ALTER PUBLICATION orders_outbox DROP TABLE outbox_messages; {};
+                           ALTER PUBLICATION orders_outbox ADD TABLE outbox_messages",
+        insert(2..=2)
+    ));
     scene.wait_until_confirmed();
     // A stop stores a last horizon, unless it notices.
     relay.signal(process::Signal::TERM);
@@ -142,7 +146,10 @@ fn the_horizon_is_void_on_another_cluster() {
     process::run(std::process::Command::new("pg_dump").args(["-Fc", "-d", &scene.pg.url(), "-f"]).arg(&dump));
     process::run(std::process::Command::new("pg_restore").args(["-d", &other.url()]).arg(&dump));
     (scene.database_url, scene.pg) = (other.url(), other);
-    scene.pg.run("UPDATE outbox_cdc.slots SET horizon = jsonb_set(horizon, '{below}', '1000000'), identity = jsonb_set(identity, '{table_oid}', to_jsonb('outbox_messages'::regclass::oid::bigint))");
+    scene.pg.run(
+        "UPDATE outbox_cdc.slots SET horizon = jsonb_set(horizon, '{below}', '1000000'),
+                  identity = jsonb_set(identity, '{table_oid}', to_jsonb('outbox_messages'::regclass::oid::bigint))",
+    );
     assert_eq!(scene.prune(&["--include-unproven"]), [1, 2, 3]);
     scene.pg.run("SELECT pg_create_logical_replication_slot('orders_outbox', 'pgoutput')");
     scene.spawn(&[]).fails(&["cluster", LOST[0]]);

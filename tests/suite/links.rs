@@ -98,9 +98,12 @@ fn the_servers_habits_do_not_change_a_message() {
     scene.pg.run("CREATE DATABASE latin ENCODING LATIN1 TEMPLATE template0");
     scene.pg.switch_to("latin");
     scene.pg.run(
-        "CREATE TABLE outbox_messages (id int, type text, payload bytea, due date, ratio float8, created_at timestamp DEFAULT '2020-02-01');
-         CREATE ROLE odd LOGIN SUPERUSER; ALTER DATABASE latin SET DateStyle = German; ALTER DATABASE latin SET bytea_output = escape;
-         ALTER ROLE odd SET statement_timeout = 1; ALTER ROLE odd SET idle_session_timeout = 50; ALTER ROLE odd SET extra_float_digits = -10;
+        "CREATE TABLE outbox_messages (id int, type text, payload bytea, due date, ratio float8,
+         created_at timestamp DEFAULT '2020-02-01');
+         CREATE ROLE odd LOGIN SUPERUSER; ALTER DATABASE latin SET DateStyle = German;
+         ALTER DATABASE latin SET bytea_output = escape;
+         ALTER ROLE odd SET statement_timeout = 1; ALTER ROLE odd SET idle_session_timeout = 50;
+         ALTER ROLE odd SET extra_float_digits = -10;
          ALTER ROLE odd SET idle_in_transaction_session_timeout = 1; ALTER ROLE odd SET client_encoding = LATIN1",
     );
     if scene.pg.version() >= 17 {

@@ -9,7 +9,10 @@ fn ids(messages: &Value) -> Vec<String> {
 }
 
 fn actions(scene: &Scene) -> Vec<String> {
-    scene.pg.column("SELECT action FROM outbox_cdc.actions WHERE database_user = 'postgres' AND os_user LIKE '%@%' AND at <= now() ORDER BY seq")
+    scene.pg.column(
+        "SELECT action FROM outbox_cdc.actions WHERE database_user = 'postgres'
+                     AND os_user LIKE '%@%' AND at <= now() ORDER BY seq",
+    )
 }
 
 #[test]

@@ -63,7 +63,8 @@ fn a_table_that_is_recreated_or_leaves_the_publication_stops_the_relay() {
     let leave = format!("ALTER PUBLICATION orders_outbox DROP TABLE outbox_messages; {}", insert(2..=2));
     let leave_briefly = format!("{leave}; ALTER PUBLICATION orders_outbox ADD TABLE outbox_messages");
     let stop_inserts = format!(
-        "ALTER PUBLICATION orders_outbox SET (publish = 'delete'); {}; ALTER PUBLICATION orders_outbox SET (publish = 'insert')",
+        "ALTER PUBLICATION orders_outbox SET (publish = 'delete'); {};
+         ALTER PUBLICATION orders_outbox SET (publish = 'insert')",
         insert(2..=2)
     );
     for change in [recreate, leave, leave_briefly, stop_inserts] {
@@ -88,7 +89,11 @@ fn a_publication_that_omits_inserts_columns_or_rows_is_refused_at_start() {
     let scene = Scene::new();
     let mut cases = vec![("FOR TABLE outbox_messages WITH (publish = 'update')", "inserts"), ("", "does not include")];
     if scene.pg.version() >= 15 {
-        cases.push(("FOR TABLE outbox_messages (outbox_id, aggregate_type, aggregate_id, event_type, event_version, payload_json)", "headers_json"));
+        cases.push((
+            "FOR TABLE outbox_messages (outbox_id, aggregate_type, aggregate_id, event_type, event_version, \
+                     payload_json)",
+            "headers_json",
+        ));
         cases.push(("FOR TABLE outbox_messages WHERE (event_version = 1)", "filters rows"));
     }
     for (definition, cause) in cases {
@@ -131,7 +136,10 @@ fn columns_may_come_go_and_move_mid_stream_but_not_a_required_one() {
     let scene = Scene::new();
     let relay = scene.relay(&[]);
     scene.insert(1..=1);
-    scene.pg.run("ALTER TABLE outbox_messages DROP status, DROP event_version, ADD aggregate_version bigint DEFAULT 5, ADD id int");
+    scene.pg.run(
+        "ALTER TABLE outbox_messages DROP status, DROP event_version,
+                  ADD aggregate_version bigint DEFAULT 5, ADD id int",
+    );
     scene.insert(2..=2);
     scene.pg.run("ALTER TABLE outbox_messages DROP payload_json, ADD payload_json jsonb");
     scene.insert(3..=3);

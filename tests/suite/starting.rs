@@ -125,7 +125,10 @@ fn a_mistyped_slot_name_makes_no_second_slot_but_init_does() {
 #[test]
 fn bad_input_gets_one_error_with_the_fix_and_leaves_no_slot() {
     let scene = Scene::new();
-    scene.pg.run("CREATE TABLE bare (id int); CREATE VIEW a_view AS SELECT 1; CREATE UNLOGGED TABLE volatile (LIKE outbox_messages); CREATE ROLE plain LOGIN");
+    scene.pg.run(
+        "CREATE TABLE bare (id int); CREATE VIEW a_view AS SELECT 1;
+                  CREATE UNLOGGED TABLE volatile (LIKE outbox_messages); CREATE ROLE plain LOGIN",
+    );
     let (wrong_password, wrong_vhost) =
         (scene.amqp_url.replace(":guest", ":hunter2"), scene.amqp_url.replace("%2f", "nowhere"));
     let (wrong_database, plain_role) =
@@ -224,7 +227,10 @@ fn rows_hidden_by_row_level_security_are_an_error() {
     let mut scene = Scene::new();
     scene.pg.run(&scene.run(&["init", "--sql"]));
     scene.insert(1..=2);
-    scene.pg.run("ALTER TABLE outbox_messages ENABLE ROW LEVEL SECURITY; CREATE POLICY one ON outbox_messages USING (aggregate_id = 'o-1')");
+    scene.pg.run(
+        "ALTER TABLE outbox_messages ENABLE ROW LEVEL SECURITY; CREATE POLICY one
+                  ON outbox_messages USING (aggregate_id = 'o-1')",
+    );
     scene.database_url = scene.pg.url().replace("postgres@", "outbox_relay@");
     scene.spawn(&[]).fails(&["row-level security", "BYPASSRLS"]);
     assert!(scene.pg.holds(NOTHING_MADE));

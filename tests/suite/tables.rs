@@ -126,7 +126,10 @@ fn a_null_in_the_route_is_a_refusal_that_names_the_column() {
 #[test]
 fn a_slot_with_debeziums_kind_of_publication_is_taken_over_with_no_gap() {
     let scene = Scene::new();
-    scene.pg.run("CREATE TABLE outboxevent (id uuid PRIMARY KEY, aggregatetype text, aggregateid text, type text, payload jsonb); CREATE PUBLICATION dbz_publication FOR ALL TABLES");
+    scene.pg.run(
+        "CREATE TABLE outboxevent (id uuid PRIMARY KEY, aggregatetype text, aggregateid text, type text,
+                  payload jsonb); CREATE PUBLICATION dbz_publication FOR ALL TABLES",
+    );
     scene.pg.run("SELECT pg_create_logical_replication_slot('debezium', 'pgoutput')");
     scene.pg.run(&format!(
         "INSERT INTO outboxevent VALUES ('{}', 'order', '7', 'paid', '{{}}'); DELETE FROM outboxevent",

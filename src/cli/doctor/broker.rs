@@ -11,7 +11,7 @@ use crate::{
     },
     rabbitmq::{
         amqp::{AmqpPublisher, Rehearsal},
-        endpoint::Endpoint,
+        endpoint::{Endpoint, is_older},
         stream::{connection::Connection, topology},
     },
 };
@@ -47,9 +47,8 @@ pub async fn examine(findings: &mut Findings, global: &Global, definition: &Defi
 }
 
 fn version(findings: &mut Findings, node: &Endpoint, version: &str) {
-    let numbers: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
     let detail = format!("{node}, version {version}, user {}, vhost {}", node.user, node.vhost);
-    if numbers.len() >= 2 && numbers < vec![3, 10] {
+    if is_older(version, [3, 10]) {
         findings.warn("broker", detail, "upgrade to RabbitMQ 3.10 or later, which is what the relay is tested with");
     } else {
         findings.ok("broker", detail);

@@ -107,7 +107,8 @@ async fn capacity(findings: &mut Findings, target: &Target<'_>, is_running: bool
 
 async fn state_schema(findings: &mut Findings, target: &Target<'_>) -> Result<()> {
     let query = "SELECT coalesce(
-                     (SELECT has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(c.oid, 'UPDATE') FROM pg_class c
+                     (SELECT has_schema_privilege(relnamespace, 'USAGE') \
+                     AND has_table_privilege(c.oid, 'UPDATE') FROM pg_class c
                       JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = 'outbox_cdc' AND relname = 'slots'),
                      (SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace WHERE nspname = 'outbox_cdc'),
                      has_database_privilege(current_database(), 'CREATE'))";
@@ -142,7 +143,8 @@ async fn publication_health(findings: &mut Findings, target: &Target<'_>, outbox
     let (Target { server, sql, .. }, name) = (target, &outbox.definition.publication);
     let is_first_start = target.slot.is_none() && target.record.is_none();
     if is_first_start && publication::fingerprint(server, sql, outbox).await?.is_none() {
-        let query = "SELECT pg_has_role(relowner, 'USAGE') AND has_database_privilege(current_database(), 'CREATE') FROM pg_class WHERE oid = $1";
+        let query = "SELECT pg_has_role(relowner, 'USAGE') AND has_database_privilege(current_database(), \
+                     'CREATE') FROM pg_class WHERE oid = $1";
         let may_create = match sql.query_one_scalar(query, &[&outbox.table.oid]).await? {
             true => Ok(()),
             false => Err(Failure::operator(
@@ -156,7 +158,8 @@ async fn publication_health(findings: &mut Findings, target: &Target<'_>, outbox
     findings.note("publication", publication::check(server, sql, outbox).await, |()| {
         format!("{name} carries every insert")
     });
-    let query = "SELECT FROM pg_publication, pg_class c WHERE pubname = $1 AND c.oid = $2 AND (pubupdate OR pubdelete) AND relreplident IN ('d', 'n')
+    let query = "SELECT FROM pg_publication, pg_class c WHERE pubname = $1 AND c.oid = $2 AND (pubupdate \
+                 OR pubdelete) AND relreplident IN ('d', 'n')
                  AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary AND relreplident = 'd')";
     if sql.query_opt(query, &[name, &outbox.table.oid]).await?.is_some() {
         let fix = format!("add a primary key, or ALTER TABLE {} REPLICA IDENTITY FULL", outbox.table.qualified);
@@ -272,10 +275,13 @@ async fn wal_limit(findings: &mut Findings, target: &Target<'_>) -> Result<()> {
 
 async fn failover(findings: &mut Findings, target: &Target<'_>) -> Result<()> {
     let query = "SELECT EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical')
-                        OR EXISTS (SELECT FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid) WHERE a.datid IS NULL),
+                        OR EXISTS (SELECT FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid) \
+                        WHERE a.datid IS NULL),
                         coalesce(current_setting('synchronized_standby_slots', true), ''),
-                        (SELECT string_agg(btrim(name, ' \"'), ', ') FROM string_to_table(current_setting('synchronized_standby_slots', true), ',') name
-                         WHERE NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = btrim(name, ' \"') AND active))";
+                        (SELECT string_agg(btrim(name, ' \"'), ', ') \
+                        FROM string_to_table(current_setting('synchronized_standby_slots', true), ',') name
+                         WHERE NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = btrim(name, ' \"') \
+                         AND active))";
     let row = target.sql.query_one(query, &[]).await?;
     let (has_standby, awaited, absent): (bool, &str, Option<&str>) =
         (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
@@ -287,7 +293,8 @@ async fn failover(findings: &mut Findings, target: &Target<'_>) -> Result<()> {
     } else if !has_standby {
         findings.ok("failover", "there is no standby");
     } else if target.server.version < 17 {
-        let fix = "upgrade to Postgres 17, or keep delivered rows for a while and run `outbox-cdc slot reset` after a failover";
+        let fix = "upgrade to Postgres 17, or keep delivered rows for a while and run `outbox-cdc slot reset` after \
+                   a failover";
         findings.warn("failover", "Postgres itself does not copy slots to standbys in this version", fix);
     } else if !is_failover_slot {
         let fix = format!(
@@ -296,7 +303,8 @@ async fn failover(findings: &mut Findings, target: &Target<'_>) -> Result<()> {
         );
         findings.warn("failover", "this is no failover slot, so a promotion loses it", fix);
     } else if awaited.is_empty() {
-        let fix = "name the standby's slot in synchronized_standby_slots; on the standby set sync_replication_slots and hot_standby_feedback";
+        let fix = "name the standby's slot in synchronized_standby_slots; \
+                   on the standby set sync_replication_slots and hot_standby_feedback";
         findings.warn("failover", "a message can be published before the standby has its commit", fix);
     } else {
         findings.ok("failover", format!("a failover slot that waits for {awaited}"));

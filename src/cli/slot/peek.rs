@@ -15,7 +15,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     /// How many messages to list
-    #[arg(long, short = 'n', value_name = "COUNT", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    #[arg(long, short = 'n', value_name = "COUNT", default_value_t = 20, value_parser = flags::up_to(100_000))]
     limit: u32,
     /// Show the payloads too
     #[arg(long, alias = "payloads")]

@@ -91,7 +91,10 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
         (0, None) => "; none of those waits in the slot".into(),
         _ => format!(": {}\n{}", unrecoverable.summary(), unrecoverable.listing()),
     };
-    let mut json = json!({"slot": &**name, "from": start, "backfill_rows": to_send, "skipped_rows": given_up, "unrecoverable": unrecoverable.json()});
+    let mut json = json!({
+        "slot": &**name, "from": start, "backfill_rows": to_send, "skipped_rows": given_up,
+        "unrecoverable": unrecoverable.json(),
+    });
     if !args.consent.ask(&json, &plan, "Reset the slot?")? {
         return Ok(());
     }

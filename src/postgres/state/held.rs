@@ -111,9 +111,11 @@ impl Held<'_> {
 
     /// Lets the first open message of each lane take its turn. Under `hold-message` a failed one steps aside.
     pub(super) async fn promote(&self, lanes: &[Option<Lane>]) -> Result<()> {
-        let statement = "UPDATE outbox_cdc.held SET state = 'waiting', next_attempt_at = coalesce(next_attempt_at, now())
+        let statement = "UPDATE outbox_cdc.held SET state = 'waiting', next_attempt_at = coalesce(next_attempt_at,
+                         now())
                          WHERE state = 'queued' AND seq = ANY(ARRAY(
-                             SELECT (SELECT seq FROM outbox_cdc.held h WHERE slot = $1 AND h.lane = touched.lane AND closed_at IS NULL
+                             SELECT (SELECT seq FROM outbox_cdc.held h WHERE slot = $1 AND h.lane = touched.lane
+                             AND closed_at IS NULL
                                      AND (blocking OR state <> 'failed') ORDER BY seq LIMIT 1)
                              FROM (SELECT DISTINCT unnest($2) lane) touched))";
         self.sql.execute_typed(statement, &[(&&**self.slot, Type::TEXT), (&lanes, Type::INT8_ARRAY)]).await?;
@@ -121,12 +123,15 @@ impl Held<'_> {
     }
 
     pub async fn store(&self, copies: &[Copy], max_attempts: u32) -> Result<()> {
-        let statement = "INSERT INTO outbox_cdc.held (slot, fingerprint, id, aggregate_type, aggregate_id, lane, blocking, envelope, body,
+        let statement = "INSERT INTO outbox_cdc.held (slot, fingerprint, id, aggregate_type, aggregate_id, lane,
+                         blocking, envelope, body,
                                                       last_error, attempts, state, next_attempt_at)
                          SELECT $1, c.*, (error IS NOT NULL)::int,
-                                CASE WHEN error IS NOT NULL AND $11 THEN 'failed' WHEN lane IS NULL THEN 'waiting' ELSE 'queued' END,
+                                CASE WHEN error IS NOT NULL AND $11 THEN 'failed' WHEN lane IS NULL THEN 'waiting'
+                                ELSE 'queued' END,
                                 CASE WHEN error IS NOT NULL THEN now() + make_interval(secs => $12) ELSE now() END
-                         FROM unnest($2::bytea[], $3::text[], $4::text[], $5::text[], $6::bigint[], $7::bool[], $8::bytea[], $9::bytea[], $10::text[])
+                         FROM unnest($2::bytea[], $3::text[], $4::text[], $5::text[], $6::bigint[], $7::bool[],
+                         $8::bytea[], $9::bytea[], $10::text[])
                               c(fingerprint, id, aggregate_type, aggregate_id, lane, blocking, envelope, body, error)
                          ON CONFLICT (slot, fingerprint) DO NOTHING";
         let messages = || copies.iter().map(|copy| &copy.message);
@@ -166,7 +171,8 @@ impl Held<'_> {
 
     /// The aggregates whose new messages must queue behind held ones.
     pub async fn blocked_lanes(&self) -> Result<HashSet<Lane>> {
-        let query = "SELECT DISTINCT lane FROM outbox_cdc.held WHERE slot = $1 AND closed_at IS NULL AND blocking AND lane IS NOT NULL";
+        let query = "SELECT DISTINCT lane FROM outbox_cdc.held WHERE slot = $1 AND closed_at IS NULL
+                     AND blocking AND lane IS NOT NULL";
         let rows = self.sql.query_typed(query, &[(&&**self.slot, Type::TEXT)]).await?;
         rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
     }
@@ -195,17 +201,21 @@ impl Held<'_> {
     /// A bounded batch to try now, in order. A head that has not failed yet brings some of its lane along.
     pub async fn due(&self) -> Result<Vec<Due>> {
         let query = format!(
-            "WITH heads AS (SELECT seq, lane, attempts FROM outbox_cdc.held WHERE slot = $1 AND state = 'waiting' AND next_attempt_at <= now()
+            "WITH heads AS (SELECT seq, lane, attempts FROM outbox_cdc.held WHERE slot = $1
+             AND state = 'waiting' AND next_attempt_at <= now()
                             ORDER BY next_attempt_at, seq LIMIT {BATCH_HEADS}),
              picked AS (SELECT seq FROM heads UNION
                         SELECT behind.seq FROM heads, LATERAL (
                             SELECT seq, bool_and(state = 'queued') OVER (ORDER BY seq) in_line FROM outbox_cdc.held h
-                            WHERE slot = $1 AND h.lane = heads.lane AND closed_at IS NULL AND h.seq > heads.seq AND heads.attempts = 0
-                            ORDER BY seq LIMIT least({BATCH_FOLLOWERS}, {BATCH_MESSAGES} / (SELECT count(*) FROM heads))) behind
+                            WHERE slot = $1 AND h.lane = heads.lane AND closed_at IS NULL AND h.seq > heads.seq
+                            AND heads.attempts = 0
+                            ORDER BY seq LIMIT least({BATCH_FOLLOWERS}, {BATCH_MESSAGES} / (SELECT count(*)
+                            FROM heads))) behind
                         WHERE in_line
                         )
              SELECT * FROM (SELECT seq, revision, attempts, lane, envelope, body,
-                                   sum(length(body) + length(envelope)) OVER (ORDER BY seq) - length(body) - length(envelope) before
+                                   sum(length(body) + length(envelope)) OVER (ORDER BY seq) - length(body) -
+                                   length(envelope) before
                             FROM outbox_cdc.held WHERE seq = ANY(ARRAY(SELECT seq FROM picked))) sized
              WHERE before < {BATCH_BYTES} ORDER BY seq"
         );
@@ -227,7 +237,8 @@ impl Held<'_> {
     pub async fn record(&self, released: &[&Due], refused: &[(&Due, String, Option<Duration>)]) -> Result<()> {
         let release = "UPDATE outbox_cdc.held SET state = 'released', closed_at = now(), attempts = attempts + 1
                        WHERE seq = ANY($1) AND closed_at IS NULL";
-        let refuse = "UPDATE outbox_cdc.held h SET attempts = attempts + 1, last_error = error, next_attempt_at = now() + make_interval(secs => pause),
+        let refuse = "UPDATE outbox_cdc.held h SET attempts = attempts + 1, last_error = error,
+                      next_attempt_at = now() + make_interval(secs => pause),
                              state = CASE WHEN pause IS NULL THEN 'failed' ELSE 'waiting' END
                       FROM unnest($1::bigint[], $2::int[], $3::text[], $4::float8[]) r(seq, revision, error, pause)
                       WHERE h.seq = ANY($1) AND h.seq = r.seq AND h.revision = r.revision AND closed_at IS NULL";

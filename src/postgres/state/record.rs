@@ -21,7 +21,8 @@ use crate::{
     postgres::{RESET, continuity::Identity, name::SlotName, outbox_table::OutboxTable, server::Sql, table::Table},
 };
 
-const COLUMNS: &str = "slot, generation, definition, identity, phase, horizon, resume_lsn, resume_count, producer, ceiling_lsn, blocker, delivered, holes";
+const COLUMNS: &str = "slot, generation, definition, identity, phase, horizon, resume_lsn, resume_count, producer, \
+                       ceiling_lsn, blocker, delivered, holes";
 
 /// Which rows of the table a new slot is to send before it streams.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -151,7 +152,8 @@ impl Record {
     /// Loads the record for the holder of the slot's lock. Earlier holders can no longer save theirs.
     pub async fn claim(sql: &Sql, slot: &SlotName) -> Result<Option<Self>> {
         let statement = format!(
-            "UPDATE outbox_cdc.slots SET generation = generation + 1, blocker = NULL, hold_request = NULL WHERE slot = $1 RETURNING {COLUMNS}"
+            "UPDATE outbox_cdc.slots SET generation = generation + 1, blocker = NULL, hold_request = NULL
+             WHERE slot = $1 RETURNING {COLUMNS}"
         );
         sql.query_typed_opt(&statement, &[(&&**slot, Type::TEXT)]).await?.as_ref().map(Self::from_row).transpose()
     }
@@ -199,8 +201,10 @@ impl Record {
 
     pub async fn save(&self, sql: &Sql) -> Result<()> {
         let statement = format!(
-            "INSERT INTO outbox_cdc.slots AS s ({COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)
-             ON CONFLICT (slot) DO UPDATE SET ({COLUMNS}) = ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13) WHERE s.generation = $2"
+            "INSERT INTO outbox_cdc.slots AS s ({COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11,
+             $12, $13)
+             ON CONFLICT (slot) DO UPDATE SET ({COLUMNS}) = ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12,
+             $13) WHERE s.generation = $2"
         );
         let parameters: [(&(dyn ToSql + Sync), Type); 13] = [
             (&&*self.slot, Type::TEXT),

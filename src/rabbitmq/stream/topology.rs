@@ -19,7 +19,7 @@ use crate::{
         definition::StreamTarget,
         failure::{Failure, Result},
     },
-    rabbitmq::endpoint::Endpoint,
+    rabbitmq::endpoint::{Endpoint, is_older},
 };
 
 /// The seed with which RabbitMQ's Java, Rust and JavaScript clients hash a routing key.
@@ -79,8 +79,7 @@ async fn create(connection: &mut Connection, target: &StreamTarget) -> Result<()
     let answer: GenericResponse = match target.partitions {
         None => connection.call(CreateStreamCommand::new(CORRELATION, name, HashMap::new())).await?,
         Some(count) => {
-            let version: Vec<u32> = connection.server_version.split('.').map_while(|part| part.parse().ok()).collect();
-            if version.len() >= 2 && version < vec![3, 13] {
+            if is_older(&connection.server_version, [3, 13]) {
                 let remedy = format!("create it with `rabbitmq-streams add_super_stream {name} --partitions {count}`");
                 return Err(Failure::operator("a client can create a super stream only from RabbitMQ 3.13", remedy));
             }

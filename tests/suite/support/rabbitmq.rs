@@ -61,7 +61,8 @@ impl Rabbit {
         let (ca, certificate, key) = (file("ca.crt"), file("server.crt"), file("server.key"));
         let configuration = format!(
             "max_message_size = {MAX_MESSAGE_BYTES}\nlisteners.ssl.1 = 127.0.0.1:{tls_port}\n\
-             stream.listeners.ssl.1 = 127.0.0.1:{stream_tls_port}\nssl_options.cacertfile = {ca}\nssl_options.certfile = {certificate}\n\
+             stream.listeners.ssl.1 = 127.0.0.1:{stream_tls_port}\nssl_options.cacertfile = \
+             {ca}\nssl_options.certfile = {certificate}\n\
              ssl_options.keyfile = {key}\nssl_options.verify = verify_peer\nssl_options.fail_if_no_peer_cert = false\n\
              auth_mechanisms.1 = PLAIN\nauth_mechanisms.2 = EXTERNAL\nssl_cert_login_from = common_name\n"
         );

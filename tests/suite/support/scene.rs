@@ -222,7 +222,11 @@ impl Scene {
 
     /// Waits until the horizon has passed every row that is in the table.
     pub fn wait_until_proven(&self) {
-        self.pg.wait_until("(SELECT (horizon->>'below')::bigint FROM outbox_cdc.slots) > (SELECT coalesce(max(xmin::text::bigint), 0) FROM outbox_messages)");
+        self.pg.wait_until(
+            "(SELECT (horizon->>'below')::bigint
+                            FROM outbox_cdc.slots) > (SELECT coalesce(max(xmin::text::bigint), 0)
+                            FROM outbox_messages)",
+        );
     }
 
     /// Prunes whatever its age, and returns the rows that are left.
@@ -236,7 +240,10 @@ impl Scene {
     pub fn wait_for_feedback(&self) {
         for _ in 0..2 {
             let now = self.pg.value("SELECT clock_timestamp()");
-            self.pg.wait_until(&format!("EXISTS (SELECT FROM pg_stat_replication WHERE application_name = 'outbox-cdc' AND reply_time > '{now}')"));
+            self.pg.wait_until(&format!(
+                "EXISTS (SELECT FROM pg_stat_replication
+                                         WHERE application_name = 'outbox-cdc' AND reply_time > '{now}')"
+            ));
         }
     }
 

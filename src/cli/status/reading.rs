@@ -1,17 +1,16 @@
-//! `outbox-cdc status`
+//! One look at a slot: where it is, what waits, and what blocks it.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{
-    flags::{self, Global},
-    output::{self, Format},
-    target::Target,
-    watch,
-};
 use crate::{
+    cli::{
+        flags::{self, Global},
+        output,
+        target::Target,
+    },
     outbox::{
         failure::{Failure, Result},
         lsn::Lsn,
@@ -27,20 +26,6 @@ use crate::{
         },
     },
 };
-
-/// How long to count a backlog before settling for a lower bound.
-const COUNTING_TIME: Duration = Duration::from_millis(1500);
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// Keep the view up to date, with the rate, the lag over time and the time to drain
-    #[arg(long)]
-    watch: bool,
-    #[command(flatten)]
-    format: Format,
-    #[command(flatten)]
-    outbox: flags::Outbox,
-}
 
 #[derive(Default, Serialize)]
 pub struct Status {
@@ -62,15 +47,6 @@ pub struct Status {
     held_messages: i64,
     failed_messages: i64,
     blocker: Option<Blocker>,
-}
-
-pub async fn run(global: &Global, args: Args) -> Result<()> {
-    if args.watch {
-        return watch::run(global, &args.outbox, &args.format).await;
-    }
-    let status = Status::read(global, &args.outbox, COUNTING_TIME).await?;
-    args.format.report(&serde_json::json!(status), output::table(["", ""], status.rows()));
-    Ok(())
 }
 
 impl Status {

@@ -7,12 +7,14 @@ use std::{
 
 use serde_json::json;
 
-use super::{
-    flags::{self, Global},
-    output::{self, Format, say},
-    status::Status,
+use super::reading::Status;
+use crate::{
+    cli::{
+        flags::{self, Global},
+        output::{self, Format, say},
+    },
+    outbox::failure::Result,
 };
-use crate::outbox::failure::Result;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 /// Less than a single `status` takes, so that watching a backlog does not slow its draining much.

@@ -1,0 +1,70 @@
+//! `outbox-cdc held add`
+
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use crate::{
+    cli::{
+        output::{self, Format},
+        target::Target,
+    },
+    outbox::{
+        failure::{Failure, Result},
+        printable,
+    },
+    postgres::{
+        lock,
+        state::{held_admin::Filter, record::Record},
+    },
+};
+
+/// Longer than a relay's pause between two attempts at the message that it waits on.
+const ADD_PATIENCE: Duration = Duration::from_secs(20);
+
+pub async fn run(target: &Target<'_>, id: &str, format: &Format) -> Result<()> {
+    let (store, started) = (target.held(), Instant::now());
+    let filter = Filter { ids: vec![id.into()], ..Filter::default() };
+    // The relay records what it waits on a moment after the refusal that it logs.
+    let id = loop {
+        let blocker = Record::load(&target.sql, target.name).await?.and_then(|record| record.blocker);
+        let waiting_on = blocker.and_then(|blocker| blocker.message_id);
+        let cause = match waiting_on {
+            _ if store.count(&filter).await?.0 > 0 => format!("the message {id} is held already"),
+            _ if lock::owner(&target.sql, target.name).await?.is_none() => {
+                "no relay is running, and only a relay can set a message aside".into()
+            }
+            Some(stuck) if stuck.eq_ignore_ascii_case(id) => break stuck,
+            Some(stuck) => format!("the relay is waiting on the message {stuck}, not on {id}"),
+            None => "the relay is not waiting on any message".into(),
+        };
+        if started.elapsed() > Duration::from_secs(2) {
+            return Err(Failure::operator(cause, "see `outbox-cdc status`"));
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    };
+    target.record_action("held add", &json!({"id": id})).await?;
+    let filter = Filter { ids: vec![id.clone()], closed: true, ..Filter::default() };
+    let earlier = store.count(&filter).await?.0;
+    let held = output::busy("waiting for the relay", async {
+        while store.count(&filter).await?.0 == earlier && started.elapsed() < ADD_PATIENCE {
+            // Each time, because a relay that takes over starts with no request.
+            store.request(Some(&id)).await?;
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        store.request(None).await?;
+        Result::Ok(store.count(&filter).await?.0 > earlier)
+    });
+    if !held.await? {
+        return Err(Failure::operator(
+            "the relay has not set the message aside; it may have been delivered after all",
+            "see `outbox-cdc status`",
+        ));
+    }
+    let done = format!(
+        "The message {} is held and will be retried. Later messages flow, those of its aggregate too.",
+        printable(&id)
+    );
+    format.report(&json!({"slot": &**target.name, "id": id, "held": true}), done);
+    Ok(())
+}

@@ -1,0 +1,138 @@
+//! `outbox-cdc held retry`
+
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::selection::{Selection, agrees, select, table};
+use crate::{
+    cli::{
+        output::{self, Consent},
+        target::Target,
+    },
+    outbox::{
+        failure::{Failure, Result},
+        headers::{Header, Headers, is_short_text},
+        message::Message,
+    },
+    postgres::{lock, state::held_admin::Listed},
+};
+
+#[derive(clap::Args)]
+pub struct Correction {
+    /// Replace the payload of the one selected message
+    #[arg(long, value_name = "TEXT")]
+    payload: Option<String>,
+    /// The same, from a file, byte for byte
+    #[arg(long, value_name = "FILE", conflicts_with = "payload")]
+    payload_file: Option<PathBuf>,
+    /// Replace the headers that came from the row with this JSON object
+    #[arg(long, value_name = "JSON")]
+    headers: Option<String>,
+    /// Send to this exchange instead
+    #[arg(long, value_name = "NAME")]
+    exchange: Option<String>,
+    /// Send with this routing key instead
+    #[arg(long, value_name = "KEY")]
+    routing_key: Option<String>,
+}
+
+impl Correction {
+    fn body(&self, listed: &[Listed]) -> Result<Option<Vec<u8>>> {
+        let read = |path: &PathBuf| {
+            std::fs::read(path).map_err(|error| {
+                Failure::operator(format!("cannot read {}: {error}", path.display()), "correct --payload-file")
+            })
+        };
+        let Some(body) =
+            self.payload_file.as_ref().map(read).transpose()?.or(self.payload.clone().map(String::into_bytes))
+        else {
+            return Ok(None);
+        };
+        let [Listed { message, .. }] = listed else {
+            return Err(Failure::operator(
+                "a payload can be corrected for one message at a time",
+                "select it by its id",
+            ));
+        };
+        if message.content_type.as_deref() == Some("application/json")
+            && let Err(error) = serde_json::from_slice::<&serde_json::value::RawValue>(&body)
+        {
+            let cause = format!(
+                "the message is JSON and the new payload is not (line {}, column {})",
+                error.line(),
+                error.column()
+            );
+            return Err(Failure::operator(cause, "correct it, and save it as UTF-8 without a byte order mark"));
+        }
+        Ok(Some(body))
+    }
+
+    fn headers(&self) -> Result<Option<Headers>> {
+        match self.headers.as_deref().map(Header::from_json) {
+            None => Ok(None),
+            Some(Header::Table(headers)) => Ok(Some(headers)),
+            Some(_) => Err(Failure::operator("--headers is not a JSON object", "write it as '{\"name\": \"value\"}'")),
+        }
+    }
+
+    fn redirect(&self, message: &mut Message, default_exchange: &str) -> Result<()> {
+        if self.exchange.is_none() && self.routing_key.is_none() {
+            return Ok(());
+        }
+        let current =
+            if message.exchange.is_empty() && message.defect.is_some() { default_exchange } else { &message.exchange };
+        let exchange = self.exchange.clone().unwrap_or_else(|| current.into());
+        let routing_key = self.routing_key.clone().unwrap_or_else(|| message.routing_key.to_string());
+        if [&exchange, &routing_key].iter().any(|name| !is_short_text(name) || name.contains('{')) {
+            let remedy = "give --exchange and --routing-key as plain names of at most 255 bytes";
+            return Err(Failure::operator(format!("{exchange}/{routing_key} is no destination"), remedy));
+        }
+        message.redirect(&exchange, &routing_key);
+        Ok(())
+    }
+}
+
+pub async fn run(target: &Target<'_>, selection: &Selection, correction: Correction, consent: &Consent) -> Result<()> {
+    let (filter, mut listed, total, mut json) = select(target, selection).await?;
+    let (body, headers, exchange) =
+        (correction.body(&listed)?, correction.headers()?, target.stored_definition().exchange);
+    let edit = |message: &mut Message| {
+        headers.iter().for_each(|headers| message.set_custom_headers(headers.clone()));
+        correction.redirect(message, &exchange)
+    };
+    listed.iter_mut().try_for_each(|held| edit(&mut held.message))?;
+    let given = [
+        ("payload", body.is_some()),
+        ("headers", headers.is_some()),
+        ("exchange", correction.exchange.is_some()),
+        ("routing key", correction.routing_key.is_some()),
+    ];
+    let corrected: Vec<&str> = given.into_iter().filter_map(|(part, is_given)| is_given.then_some(part)).collect();
+    json["corrected"] = json!(corrected);
+    let with = if corrected.is_empty() { String::new() } else { format!(", with a new {}", corrected.join(" and ")) };
+    let plan = format!(
+        "{}\nRetrying {}{with}. One that is queued still waits for those before it.",
+        table(&listed, total),
+        output::count(total as u64, "message")
+    );
+    if !agrees(consent, &json, &plan, "Retry?")? {
+        return Ok(());
+    }
+    let store = target.held();
+    let changed = store.change(async {
+        if !corrected.is_empty() {
+            store.correct(&filter, body.as_deref(), edit).await?;
+        }
+        json["count"] = store.retry(&filter).await?.into();
+        target.record_action("held retry", &json).await
+    });
+    output::busy("updating", changed).await?;
+    let when = if lock::owner(&target.sql, target.name).await?.is_some() {
+        "within seconds"
+    } else {
+        "when it is next started"
+    };
+    consent.format.report(&json, format!("The relay tries them {when}."));
+    Ok(())
+}

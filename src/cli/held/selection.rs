@@ -1,0 +1,104 @@
+//! Which held messages a command is about, and how they are shown.
+
+use serde_json::{Value, json};
+
+use crate::{
+    cli::{
+        output::{self, Consent},
+        target::Target,
+    },
+    outbox::failure::{Failure, Result},
+    postgres::state::held_admin::{Filter, Listed},
+};
+
+const PLAN_ROWS: u32 = 20;
+
+#[derive(clap::Args)]
+pub struct Selection {
+    /// Message ids
+    #[arg(value_name = "ID")]
+    ids: Vec<String>,
+    /// The messages of this aggregate
+    #[arg(long, value_name = "ID", alias = "aggregate")]
+    aggregate_id: Option<String>,
+    /// The messages of aggregates of this type
+    #[arg(long, value_name = "TYPE")]
+    aggregate_type: Option<String>,
+    /// Every held message
+    #[arg(long, conflicts_with_all = ["ids", "aggregate_id", "aggregate_type"])]
+    all: bool,
+}
+
+impl Selection {
+    pub fn filter(&self) -> Filter {
+        let ids = self.ids.iter().map(|id| id.trim().into()).collect();
+        Filter {
+            ids,
+            aggregate_id: self.aggregate_id.clone(),
+            aggregate_type: self.aggregate_type.clone(),
+            ..Filter::default()
+        }
+    }
+
+    fn is_narrowed(&self) -> bool {
+        !self.ids.is_empty() || self.aggregate_id.is_some() || self.aggregate_type.is_some()
+    }
+}
+
+pub fn no_match() -> Failure {
+    Failure::operator("no held message matches", "see `outbox-cdc held list`")
+}
+
+fn time(time: std::time::SystemTime) -> String {
+    format!("{:.0}", jiff::Timestamp::try_from(time).unwrap_or_default())
+}
+
+pub fn describe(held: &Listed) -> Value {
+    let mut described = output::describe(&held.message, held.size as usize);
+    (described["state"], described["attempts"]) = (json!(held.state), json!(held.attempts));
+    (described["last_error"], described["held_at"]) = (json!(held.last_error), json!(time(held.held_at)));
+    described["next_attempt_at"] = json!(held.next_attempt_at.map(time));
+    described
+}
+
+pub fn table(listed: &[Listed], total: i64) -> String {
+    let rows = listed.iter().map(|Listed { message, state, attempts, last_error, .. }| {
+        let kind = message.event_type.as_deref().unwrap_or_default().into();
+        [
+            message.id.to_string(),
+            state.clone(),
+            attempts.to_string(),
+            kind,
+            message.aggregate(),
+            message.destination(),
+            last_error.clone().unwrap_or_default(),
+        ]
+    });
+    let more = Some(total - listed.len() as i64).filter(|more| *more > 0).map(|more| format!("\nand {more} more"));
+    output::table(["ID", "STATE", "ATTEMPTS", "TYPE", "AGGREGATE", "DESTINATION", "LAST ERROR"], rows)
+        + &more.unwrap_or_default()
+}
+
+/// The messages that a change is about, pinned to those held now, with their listing and the plan's JSON.
+pub async fn select(target: &Target<'_>, selection: &Selection) -> Result<(Filter, Vec<Listed>, i64, Value)> {
+    if !selection.is_narrowed() && !selection.all {
+        return Err(Failure::operator("no messages are selected", "give their ids, --aggregate-id or --all"));
+    }
+    let (total, newest) = target.held().count(&selection.filter()).await?;
+    if total == 0 && !selection.all {
+        return Err(no_match());
+    }
+    let filter = Filter { up_to: Some(newest.unwrap_or_default()), ..selection.filter() };
+    let listed = target.held().list(&filter, PLAN_ROWS, false).await?;
+    let json =
+        json!({"slot": &**target.name, "count": total, "first": listed.iter().map(describe).collect::<Vec<_>>()});
+    Ok((filter, listed, total, json))
+}
+
+pub fn agrees(consent: &Consent, json: &Value, plan: &str, question: &str) -> Result<bool> {
+    if json["count"] == 0 {
+        consent.format.report(json, "No messages are held.");
+        return Ok(false);
+    }
+    consent.ask(json, plan, question)
+}
