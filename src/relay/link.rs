@@ -256,8 +256,15 @@ fn report(delivery: &Delivery<'_>, window: &Window, ticket: Ticket, refusal: &Re
     if delivery.rules.policy != Policy::Wait {
         return log::refused(entry, refusal, &format!("{remedy}. It is held and retried; see `outbox-cdc held list`"));
     }
-    // Those behind the first will come again, and be reported then. A replay reports to its terminal.
-    if window.is_halted_before(ticket) || !delivery.is_main {
+    // Those behind the first will come again, and be reported then.
+    if window.is_halted_before(ticket) {
+        return;
+    }
+    // A replay waits out a full queue. Any other refusal ends it, with an error of its own.
+    if !delivery.is_main {
+        if refusal.reason == Reason::Rejected && entry.attempts % REMINDER_ATTEMPTS == 1 {
+            log::refused(entry, refusal, remedy);
+        }
         return;
     }
     let remedy = format!("{remedy}. To set it aside and go on: `outbox-cdc held add {}`", printable(&message.id));

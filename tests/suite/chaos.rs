@@ -4,6 +4,7 @@
 //! writers' choices; their timing is the machine's.
 
 use std::{
+    collections::HashSet,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -20,6 +21,8 @@ use crate::{
     support::{process::Signal, proxy::Mode, *},
 };
 
+/// Above the number of any row.
+const FIRST_MARK: u64 = 900_000_000_000;
 const WRITERS: u64 = 3;
 const LONG: Duration = Duration::from_secs(1200);
 
@@ -35,6 +38,8 @@ struct Chaos<'a> {
     relays: Vec<Vec<String>>,
     /// Whether some messages have a route that comes and goes, and delivered rows are pruned meanwhile.
     holds: bool,
+    /// The rows that were gone after each prune.
+    pruned: Vec<Vec<u64>>,
     /// Finds the node to kill.
     victim: &'a dyn Fn(&mut Rng) -> usize,
 }
@@ -189,17 +194,26 @@ impl Chaos<'_> {
         }
     }
 
-    /// Prunes, and checks that only delivered rows went.
-    fn prune(&self) {
+    /// Prunes, and leaves a mark in the queue, before which every row that is gone must turn out to be.
+    fn prune(&mut self) {
         self.scene.run(&["prune", "--older-than", "0s", "--yes", "--database-url", &self.scene.pg.url()]);
+        self.scene.queue.mark(&id(FIRST_MARK + self.pruned.len() as u64));
         let committed = self.scene.committed();
-        let mut accounted: std::collections::HashSet<u64> = self.scene.rows().into_iter().collect();
-        accounted.extend(self.scene.arrived());
-        assert_eq!(
-            committed.iter().find(|number| !accounted.contains(number)),
-            None,
-            "a row is neither in the table nor delivered"
-        );
+        let left: HashSet<u64> = self.scene.rows().into_iter().collect();
+        self.pruned.push(committed.into_iter().filter(|number| !left.contains(number)).collect());
+    }
+
+    /// Takes the marks out of what arrived, checking each.
+    fn check_marks(&self, arrived: &mut Vec<u64>) {
+        let mut seen = HashSet::new();
+        arrived.retain(|number| {
+            let Some(mark) = number.checked_sub(FIRST_MARK) else {
+                seen.insert(*number);
+                return true;
+            };
+            assert!(self.pruned[mark as usize].iter().all(|gone| seen.contains(gone)), "an undelivered row was pruned");
+            false
+        });
     }
 }
 
@@ -215,13 +229,24 @@ fn words(flags: &[&str]) -> Vec<String> {
     flags.iter().map(ToString::to_string).collect()
 }
 
-/// Runs chaos into a quorum queue. Returns the scene, and what was committed.
-fn into_a_queue(mut scene: Scene, relays: Vec<Vec<String>>, holds: bool) -> (Scene, Vec<u64>) {
+/// Runs chaos into a quorum queue and checks it. Returns each aggregate's routing keys.
+fn into_a_queue(mut scene: Scene, relays: Vec<Vec<String>>, holds: bool, order: Order) -> HashSet<(u64, String)> {
     let (database, broker, nodes) = (scene.proxy_postgres(), scene.proxy_broker(), [scene.rabbit.clone()]);
-    let committed =
-        Chaos { scene: &mut scene, nodes: &nodes, proxies: vec![&database, &broker], relays, holds, victim: &|_| 0 }
-            .run();
-    (scene, committed)
+    let proxies = vec![&database, &broker];
+    let mut chaos =
+        Chaos { scene: &mut scene, nodes: &nodes, proxies, relays, holds, pruned: Vec::new(), victim: &|_| 0 };
+    let (committed, mut arrived, mut routes) = (chaos.run(), Vec::new(), HashSet::new());
+    // Only now, and in one go: a consumer that comes and goes has its own redeliveries.
+    chaos.scene.queue.take_all(|message| {
+        arrived.push(message.number());
+        routes.insert((message.number() % AGGREGATES, message.routing_key));
+    });
+    chaos.check_marks(&mut arrived);
+    report(&committed, &arrived, order);
+    if holds {
+        assert!(scene.rows().len() < committed.len() && scene.pg.holds("EXISTS (SELECT FROM outbox_cdc.held)"));
+    }
+    routes
 }
 
 fn queue_scene() -> Scene {
@@ -234,30 +259,20 @@ fn report(committed: &[u64], arrived: &[u64], order: Order) -> usize {
     duplicates
 }
 
-fn numbers(scene: &Scene) -> Vec<u64> {
-    let mut arrived = Vec::new();
-    scene.queue.take_all(|message| arrived.push(message.number()));
-    arrived
-}
-
 #[test]
 fn under_default_settings_nothing_is_lost_and_first_copies_are_in_commit_order() {
-    let (scene, committed) = into_a_queue(queue_scene(), vec![vec![], vec![]], false);
-    report(&committed, &numbers(&scene), Order::Commit);
+    into_a_queue(queue_scene(), vec![vec![], vec![]], false, Order::Commit);
 }
 
 #[test]
 fn holding_aggregates_and_pruning_lose_nothing_and_keep_each_aggregate_in_order() {
-    let (scene, committed) =
-        into_a_queue(queue_scene(), vec![words(&["--on-failure", "hold-aggregate", "--max-attempts", "3"]); 2], true);
-    report(&committed, &scene.arrived(), Order::Aggregate);
-    assert!(scene.rows().len() < committed.len() && scene.pg.holds("EXISTS (SELECT FROM outbox_cdc.held)"));
+    let relays = vec![words(&["--on-failure", "hold-aggregate", "--max-attempts", "3"]); 2];
+    into_a_queue(queue_scene(), relays, true, Order::Aggregate);
 }
 
 #[test]
 fn holding_messages_and_pruning_lose_nothing() {
-    let (scene, committed) = into_a_queue(queue_scene(), vec![words(&["--on-failure", "hold-message"]); 2], true);
-    report(&committed, &scene.arrived(), Order::Any);
+    into_a_queue(queue_scene(), vec![words(&["--on-failure", "hold-message"]); 2], true, Order::Any);
 }
 
 #[test]
@@ -267,24 +282,11 @@ fn four_shards_each_deliver_their_own_messages_with_each_aggregate_in_order() {
         return;
     }
     let shard = |index| {
-        words(&[
-            "--slot",
-            &format!("shard_{index}"),
-            "--shard",
-            &format!("{index}/4"),
-            "--routing-key",
-            &format!("order.{index}"),
-        ])
+        let (slot, shard, key) = (format!("shard_{index}"), format!("{index}/4"), format!("order.{index}"));
+        words(&["--slot", &slot, "--shard", &shard, "--routing-key", &key])
     };
-    let (scene, committed) = into_a_queue(scene, (0..4).map(shard).collect(), false);
-    let mut owners = std::collections::HashMap::new();
-    for message in scene.received() {
-        assert_eq!(
-            *owners.entry(message.number() % AGGREGATES).or_insert(message.routing_key.clone()),
-            message.routing_key
-        );
-    }
-    report(&committed, &scene.arrived(), Order::Aggregate);
+    let routes = into_a_queue(scene, (0..4).map(shard).collect(), false, Order::Aggregate);
+    assert_eq!(routes.len() as u64, AGGREGATES, "each aggregate comes from one shard");
 }
 
 #[test]
@@ -307,6 +309,7 @@ fn a_stream_on_three_nodes_gets_each_message_exactly_once_while_its_leader_dies(
         proxies: vec![&database, &streamed.proxy],
         relays,
         holds: false,
+        pruned: Vec::new(),
         victim: &leader,
     }
     .run();

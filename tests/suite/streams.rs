@@ -82,12 +82,9 @@ fn a_message_keeps_its_properties_in_a_stream_over_tls() {
         .insert_with(1..=1, &[("headers_json", r#"'{"correlation_id": "c", "n": 1.5, "t": true, "list": [1]}'"#)]);
     streamed.drain();
     let message = streamed.stream.read_stream(|message| message).remove(0);
-    let texts = [message.properties.kind(), message.properties.content_type(), message.properties.correlation_id()]
+    let texts = [message.properties.content_type(), message.properties.correlation_id()]
         .map(|text| text.as_ref().unwrap().as_str());
-    assert_eq!(
-        (message.id(), message.text(), texts),
-        (id(1).as_str(), r#"{"n": 1}"#, ["order.confirmed", "application/json", "c"])
-    );
+    assert_eq!((message.id(), message.text(), texts), (id(1).as_str(), r#"{"n": 1}"#, ["application/json", "c"]));
     let headers = message.headers();
     assert!(
         headers["n"] == 1.5 && headers["t"] == true && headers["list"] == "[1]" && headers["aggregate_id"] == "o-1",

@@ -38,6 +38,8 @@ pub struct AmqpPublisher {
     /// By channel number.
     is_open: [bool; 3],
     is_blocked: bool,
+    /// The channel has seen a nack. In RabbitMQ 3.10 it may go on asking a quorum queue's dead leader for ever.
+    is_suspect: bool,
     known_exchanges: HashSet<Text>,
     /// `pending[0]` has the delivery tag `first_tag`. An answered one stays, as `None`, until it is first.
     pending: VecDeque<Option<Pending>>,
@@ -70,6 +72,7 @@ impl AmqpPublisher {
             connection,
             is_open,
             is_blocked: false,
+            is_suspect: false,
             known_exchanges,
             pending,
             first_tag: 1,
@@ -84,12 +87,24 @@ impl AmqpPublisher {
     }
 
     pub fn needs_preparation(&self, exchange: &str) -> bool {
-        !self.is_interrupted() && !self.known_exchanges.contains(exchange)
+        !self.is_interrupted() && (self.should_reopen() || !self.known_exchanges.contains(exchange))
     }
 
     /// Opens the channel, and declares the exchange if there is none of that name.
     pub async fn prepare(&mut self, exchange: &str) -> Result<Option<Refusal>> {
+        if self.should_reopen() {
+            self.request(
+                PUBLISHING,
+                AMQPClass::Channel(channel::AMQPMethod::Close(channel::Close {
+                    reply_code: 200,
+                    ..Default::default()
+                })),
+            )
+            .await?;
+            self.is_open[PUBLISHING as usize] = false;
+        }
         if !self.is_open[PUBLISHING as usize] {
+            (self.first_tag, self.is_suspect) = (1, false);
             self.request(PUBLISHING, AMQPClass::Confirm(confirm::AMQPMethod::Select(Default::default()))).await?;
         }
         if !self.has_exchange(exchange).await?
@@ -163,6 +178,10 @@ impl AmqpPublisher {
         self.connection.close().await;
     }
 
+    fn should_reopen(&self) -> bool {
+        self.is_suspect && self.is_open[PUBLISHING as usize] && self.pending.is_empty()
+    }
+
     fn is_interrupted(&self) -> bool {
         self.events.iter().any(|event| matches!(event, Event::Interrupted(_)))
     }
@@ -193,7 +212,13 @@ impl AmqpPublisher {
         self.connection.send(number, method)?;
         while !self.is_blocked {
             match poll_fn(|context| self.connection.poll_frame(context)).await? {
-                AMQPFrame::Method(_, AMQPClass::Confirm(_) | AMQPClass::Exchange(_) | AMQPClass::Tx(_)) => {
+                AMQPFrame::Method(
+                    _,
+                    AMQPClass::Confirm(_)
+                    | AMQPClass::Exchange(_)
+                    | AMQPClass::Tx(_)
+                    | AMQPClass::Channel(channel::AMQPMethod::CloseOk(_)),
+                ) => {
                     return Ok(None);
                 }
                 AMQPFrame::Method(SCRATCH, AMQPClass::Channel(channel::AMQPMethod::Close(close))) => {
@@ -239,7 +264,7 @@ impl AmqpPublisher {
             AMQPFrame::Method(PUBLISHING, AMQPClass::Channel(channel::AMQPMethod::Close(close))) => {
                 let refusal = self.closed(PUBLISHING, &close)?;
                 self.events.push(Event::Interrupted(refusal));
-                (self.pending, self.first_tag, self.known_exchanges) = (VecDeque::new(), 1, HashSet::new());
+                (self.pending, self.known_exchanges) = Default::default();
             }
             AMQPFrame::Method(_, AMQPClass::Connection(Notice::Blocked(blocked))) => {
                 self.is_blocked = true;
@@ -260,6 +285,7 @@ impl AmqpPublisher {
         else {
             return;
         };
+        self.is_suspect |= !is_ack;
         let answered = self.pending.range_mut(if is_multiple { 0 } else { last }..=last).filter_map(Option::take);
         self.events.extend(answered.map(|pending| match (pending.is_returned, is_ack) {
             (true, _) => {

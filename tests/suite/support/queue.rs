@@ -146,6 +146,18 @@ impl Queue {
         Ok(channel.queue_declare(self.name.as_str().into(), passive, Default::default()).await?.message_count())
     }
 
+    /// Appends a message with that id, which marks how far the queue had got.
+    pub fn mark(&self, id: &str) {
+        self.on_channel(async |channel| {
+            let properties = BasicProperties::default().with_message_id(id.into()).with_delivery_mode(2);
+            channel.confirm_select(Default::default()).await?;
+            let confirm = channel
+                .basic_publish("".into(), self.name.as_str().into(), Default::default(), b"", properties)
+                .await?;
+            if confirm.await?.is_ack() { Ok(()) } else { Err(std::io::Error::other("rejected").into()) }
+        });
+    }
+
     pub fn take_one(&self) -> Option<Received> {
         let taken = self.on_channel(async |channel| {
             channel.basic_get(self.name.as_str().into(), BasicGetOptions { no_ack: true }).await
