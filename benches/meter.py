@@ -1,10 +1,12 @@
 """Times messages into a sink."""
 
+import os
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 from process import Failure, Process
-from results import RATE, Record
+from results import ELSEWHERE, RATE, Record
 from sinks import Sink
 
 STALL_SECONDS = 30
@@ -16,6 +18,15 @@ class Sample(NamedTuple):
     time: float
     cpu_seconds: float
     compiler_seconds: float
+    postgres_seconds: float
+    broker_seconds: float
+    idle_seconds: float
+
+
+def idle_seconds() -> float:
+    """How long the cores have had nothing to do, or have waited for the disk."""
+    idle, disk = Path("/proc/stat").read_text().split()[4:6]
+    return (int(idle) + int(disk)) / os.sysconf("SC_CLK_TCK")
 
 
 def reach(sink: Sink, count: int, relay: Process | None) -> Sample:
@@ -30,21 +41,23 @@ def reach(sink: Sink, count: int, relay: Process | None) -> Sample:
         if relay:
             relay.sample()
         time.sleep(POLL_SECONDS)
-    return Sample(depth, time.monotonic(), *((relay.cpu_seconds(), relay.compiler_seconds()) if relay else (0, 0)))
+    now, own = time.monotonic(), (relay.cpu_seconds(), relay.compiler_seconds()) if relay else (0, 0)
+    return Sample(depth, now, *own, sink.servers.postgres_seconds(), sink.servers.broker_seconds(), idle_seconds())
 
 
 def throughput(sink: Sink, total: int, relay: Process | None) -> Record:
-    """The rate and the relay's CPU time, from the first fifth of the messages to the last tenth.
+    """The rate and where the CPU time goes, from the first fifth of the messages to the last tenth.
 
     That leaves out start-up, and the time for which Debezium keeps its last batch in the hope of filling it.
     What a JVM still spends on compiling is given apart, and not charged to the messages.
     """
     start, end = reach(sink, max(1, total // 5), relay), reach(sink, total - total // 10, relay)
     reach(sink, total, relay)
-    count, seconds, cpu, compiler = (after - before for before, after in zip(start, end, strict=True))
+    count, seconds, cpu, compiler, *others = (after - before for before, after in zip(start, end, strict=True))
     if count <= 0:
         raise Failure("the backlog was too small to time: raise --scale")
     figures = {RATE: count / seconds}
+    figures |= {figure: spent / count * 1e6 for figure, spent in zip(ELSEWHERE, others, strict=True)}
     if relay:
         figures["cpu_microseconds_per_message"] = (cpu - compiler) / count * 1e6
     if compiler:

@@ -23,6 +23,11 @@ def wait_for(condition: Callable[[], object], what: str, seconds: float = 30) ->
         time.sleep(0.02)
 
 
+def cpu_clock(pid: int) -> float:
+    """All threads' CPU time, from the clock that clock_getcpuclockid(3) names: /proc counts in 10 ms ticks."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
 class Process:
     """A child in its own process group, with its output in a file. The group ends with the `with` block."""
 
@@ -67,9 +72,8 @@ class Process:
         self.child.stdin.write(f"{line}\n".encode())
 
     def cpu_seconds(self) -> float:
-        """All threads' CPU time, from the clock that clock_getcpuclockid(3) names: /proc counts in 10 ms ticks."""
         with contextlib.suppress(OSError):
-            self.cpu = time.clock_gettime(~self.child.pid << 3 | 2)
+            self.cpu = cpu_clock(self.child.pid)
         return self.cpu
 
     def peak_megabytes(self) -> float:

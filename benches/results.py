@@ -19,6 +19,8 @@ RELAYS = (OUTBOX_CDC, *DEBEZIUM, POLLER)
 CONTENDERS = (OUTBOX_CDC, *DEBEZIUM, WALSENDER_LIMIT, BROKER_LIMIT, POLLER)
 
 RATE = "messages_per_second"
+# Where the cores' time goes that the relay does not take, for each message.
+ELSEWHERE = {"postgres_microseconds": "Postgres", "broker_microseconds": "RabbitMQ", "idle_microseconds": "Idle"}
 
 Record = dict[str, Any]
 """Figures, and: `contender`; `case`; `step`, if the case has several; `table`, where it is shown;

@@ -8,14 +8,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from pathlib import Path
 
 import pika
 import psycopg
 
-from process import Process, wait_for
+from process import Process, cpu_clock, wait_for
 
 ROOT = Path(__file__).resolve().parent.parent
 HOST = "127.0.0.1"
@@ -71,6 +71,18 @@ class Servers:
 
     def spawn(self, command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> Process:
         return Process(command, self.path("log"), env)
+
+    def broker_seconds(self) -> float:
+        return cpu_clock(int((self.dir / "rabbitmq/pid").read_text()))
+
+    def postgres_seconds(self) -> float:
+        """The CPU time of the postmaster's living children."""
+        postmaster = (self.dir / "postgres/data/postmaster.pid").read_text().split()[0]
+        seconds = 0.0
+        for child in Path(f"/proc/{postmaster}/task/{postmaster}/children").read_text().split():
+            with suppress(OSError):
+                seconds += cpu_clock(int(child))
+        return seconds
 
     def tls_parameters(self, link: Link) -> dict[str, str]:
         if link is Link.TLS:

@@ -13,6 +13,7 @@ class Queue:
     def __init__(
         self, servers: Servers, kind: str = "quorum", name: str = "sink", key: str = "#", exchange: str = EXCHANGE
     ) -> None:
+        self.servers = servers
         self.name = name
         self.relay_flags: list[str] = []
         self.channel = servers.broker.channel()
@@ -35,6 +36,7 @@ class Stream:
     """A stream, or a super stream, which the relay creates."""
 
     def __init__(self, servers: Servers, partitioned: bool = False) -> None:
+        self.servers = servers
         self.name = "events"
         self.channel = servers.broker.channel()
         self.connection = StreamConnection(servers.stream_port)
