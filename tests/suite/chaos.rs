@@ -114,18 +114,13 @@ impl Chaos<'_> {
                 wait_for("the writers", || pace.committed.load(Relaxed) >= strike_at);
                 self.strike(kind, &mut random, &mut relays);
                 // Each fault is to hit relays that are delivering, not ones still recovering from the last.
-                let published = |relays: &[Relay]| {
-                    relays
-                        .iter()
-                        .map(|relay| relay.metric("messages_published_total"))
-                        .filter(|n| *n > 0.0)
-                        .sum::<f64>()
-                };
-                let before = published(&relays);
+                // Holding counts: while the route is gone, every aggregate can come to be held.
+                let settled = "(SELECT sum(delivered) FROM outbox_cdc.slots)";
+                let before = self.scene.pg.value(&format!("SELECT {settled}"));
                 wait_for("delivery to resume", || {
                     assert!(relays.iter_mut().all(Relay::is_running), "a relay gave up");
                     pace.allowed.fetch_max(pace.committed.load(Relaxed) + 1, Relaxed);
-                    published(&relays) > before
+                    self.scene.pg.holds(&format!("{settled} > {before}"))
                 });
             }
             wait_for("the writers", || pace.committed.load(Relaxed) >= messages);
@@ -186,9 +181,10 @@ impl Chaos<'_> {
         }
         if self.holds {
             if random.bool() {
-                self.scene.bind_the_rest()
+                self.scene.bind_the_rest();
+                self.scene.run(&["held", "retry", "--all", "--yes", "--database-url", &self.scene.pg.url()]);
             } else {
-                self.scene.queue.unbind(&self.scene.exchange, "other.#")
+                self.scene.queue.unbind(&self.scene.exchange, "other.#");
             }
             self.prune();
         }
