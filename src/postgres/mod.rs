@@ -20,6 +20,7 @@ pub mod slot;
 pub mod state;
 pub mod statements;
 pub mod table;
+pub mod writers;
 
 use std::error::Error;
 

@@ -99,16 +99,13 @@ pub async fn examine_partitions(
 ) -> Result<Vec<String>> {
     let mut brought_rows = Vec::new();
     for leaf in leaves {
-        if is_examined(record, leaf) {
+        if leaf.is_pristine || is_examined(record, leaf) {
             continue;
         }
         let is_known =
             record.horizon.partitions.get(&leaf.oid).is_some_and(|(attached_by, _)| *attached_by == leaf.attached_by);
-        let suspects = match (is_known, leaf.born_attached) {
-            (true, _) => format!("t.xmin = '{}'", leaf.altered_by),
-            (false, true) => format!("(t.xmin = '{}' OR t.xmin = '{}')", leaf.altered_by, leaf.attached_by),
-            (false, false) => "true".into(),
-        };
+        // No narrower test is safe: a savepoint or an UPDATE gives a row an id of its own.
+        let suspects = if is_known { format!("NOT {}", is_behind(record)) } else { "true".into() };
         // The bounds let Postgres skip the other partitions, which the oid alone would not.
         let bounds: Option<String> =
             sql.query_one_scalar("SELECT pg_get_partition_constraintdef($1)", &[&leaf.oid]).await?;

@@ -32,11 +32,10 @@ pub struct Leaf {
     pub qualified: String,
     /// The transaction that last attached it, or a partition above it. 0 for the table itself.
     pub attached_by: u32,
-    /// That transaction also created it, so no other can have written to it unseen.
-    pub born_attached: bool,
-    /// Changes when the partition is rewritten, as by SET LOGGED, which gives every row the id in `altered_by`.
+    /// It was created as a partition, as were those above it, and has its first file. So it brought no rows.
+    pub is_pristine: bool,
+    /// Changes when the partition is rewritten, as by SET LOGGED, which gives every row a new transaction id.
     pub file: u32,
-    pub altered_by: u32,
     is_logged: bool,
     is_inheritance_child: bool,
 }
@@ -94,30 +93,33 @@ impl Table {
 
     /// Reads only catalogs, so it does not queue behind a lock on the table.
     pub async fn leaves(&self, sql: &Sql) -> Result<Vec<Leaf>> {
-        let query = "WITH RECURSIVE tree(oid, attached_by) AS (
-                         SELECT $1, NULL::xid
-                         UNION ALL
-                         SELECT i.inhrelid, CASE WHEN age(tree.attached_by) < age(i.xmin) THEN tree.attached_by
-                         ELSE i.xmin END
-                         FROM pg_inherits i JOIN tree ON tree.oid = i.inhparent)
-                     SELECT c.oid, format('%s.%I', c.relnamespace::regnamespace, c.relname),
-                            coalesce(tree.attached_by::text::oid, 0),
-                            coalesce((SELECT xmin FROM pg_attribute WHERE attrelid = c.oid AND attnum = -1)
-                                     = tree.attached_by, false),
-                            c.relpersistence = 'p' AND c.relkind = 'r', c.oid <> $1 AND NOT c.relispartition,
-                            c.relfilenode, c.xmin::text::oid
-                     FROM tree JOIN pg_class c USING (oid) WHERE c.relkind <> 'p'";
+        // ATTACH PARTITION updates the catalog row of every column but the system ones. A column whose row was
+        // written by the same command as theirs shows that the table has never been attached that way.
+        let query = "
+            WITH RECURSIVE tree(oid, attached_by, born_attached) AS (
+                SELECT $1, NULL::xid, true
+                UNION ALL
+                SELECT i.inhrelid,
+                       CASE WHEN age(tree.attached_by) < age(i.xmin) THEN tree.attached_by ELSE i.xmin END,
+                       tree.born_attached AND EXISTS (
+                           SELECT FROM pg_attribute system JOIN pg_attribute own USING (attrelid)
+                           WHERE attrelid = i.inhrelid AND system.attnum = -1 AND own.attnum > 0
+                             AND own.xmin = system.xmin AND own.cmin = system.cmin AND system.xmax = '0')
+                FROM pg_inherits i JOIN tree ON tree.oid = i.inhparent)
+            SELECT c.oid, format('%s.%I', c.relnamespace::regnamespace, c.relname),
+                   coalesce(tree.attached_by::text::oid, 0), tree.born_attached AND c.relfilenode = c.oid,
+                   c.relpersistence = 'p' AND c.relkind = 'r', c.oid <> $1 AND NOT c.relispartition, c.relfilenode
+            FROM tree JOIN pg_class c USING (oid) WHERE c.relkind <> 'p'";
         let rows = sql.query_typed(query, &[(&self.oid, Type::OID)]).await?;
         let leaves = rows.iter().map(|row| {
             Ok(Leaf {
                 oid: row.try_get(0)?,
                 qualified: row.try_get(1)?,
                 attached_by: row.try_get(2)?,
-                born_attached: row.try_get(3)?,
+                is_pristine: row.try_get(3)?,
                 is_logged: row.try_get(4)?,
                 is_inheritance_child: row.try_get(5)?,
                 file: row.try_get(6)?,
-                altered_by: row.try_get(7)?,
             })
         });
         leaves.collect()

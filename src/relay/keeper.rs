@@ -71,7 +71,6 @@ impl<'a> Keeper<'a> {
         while ended.run_until_cancelled(tokio::time::sleep(RECORD_INTERVAL)).await.is_some() {
             self.record_progress(delivery, false).await?;
             if self.inspected_at.elapsed() > INSPECT_INTERVAL {
-                self.check_coverage().await?;
                 self.inspect().await?;
             }
         }
@@ -137,7 +136,7 @@ impl<'a> Keeper<'a> {
 
     /// Fails if the slot may have stopped carrying some of the table's rows.
     async fn check_coverage(&mut self) -> Result<()> {
-        let Session { server, sql, outbox, has_state, .. } = self.session;
+        let Session { server, sql, outbox, ledger, has_state, .. } = self.session;
         let fingerprint = within(BRIEF_WRITE, publication::fingerprint(server, sql, outbox)).await?;
         self.record.identity.check_publication(fingerprint.as_deref(), outbox)?;
         self.leaves = outbox.table.leaves(sql).await?;
@@ -152,6 +151,8 @@ impl<'a> Keeper<'a> {
                 );
             }
             self.record.save(sql).await?;
+            // Those that the slot does carry are cleared as they are delivered.
+            ledger.doubted.replace(proof::doubted_ids(sql, &self.record).await?);
         }
         Ok(())
     }
@@ -161,6 +162,7 @@ impl<'a> Keeper<'a> {
         self.inspected_at = Instant::now();
         let slot = Slot::find(sql, &options.slot).await?.ok_or_else(|| continuity::lost(&options.slot))?;
         slot.usable()?;
+        self.check_coverage().await?;
         let sender = slot::sender_state(sql, &slot).await?;
         if sender == SenderState::Decoding {
             ledger.heard_at.set(Some(Instant::now()));

@@ -24,6 +24,7 @@ use crate::{
             record::{Blocker, Phase, Record, Start},
         },
         table::Leaf,
+        writers,
     },
 };
 
@@ -70,7 +71,10 @@ impl Setup<'_> {
             record.check_unmoved(&identity, confirmed)?;
         }
         let mut record = self.carry_over(record, identity).await?;
-        let has_jumped = confirmed > record.ceiling;
+        let has_jumped = is_adopted || confirmed > record.ceiling;
+        if has_jumped {
+            writers::await_current(self.sql, self.outbox).await?;
+        }
         if is_adopted {
             record.phase = Phase::Streaming;
             self.announce_adoption(confirmed);
@@ -78,7 +82,7 @@ impl Setup<'_> {
         record.ceiling = record.ceiling.max(confirmed);
         let saved = async {
             record.save(self.sql).await?;
-            if is_adopted || has_jumped {
+            if has_jumped {
                 proof::doubt_unproven(self.sql, &mut record, self.outbox).await?;
                 record.save(self.sql).await?;
             }
@@ -217,7 +221,10 @@ impl Setup<'_> {
         let Phase::Creating(start) = record.phase else { return Ok(record) };
         let (position, begin) = match slot::vacate(self.server, self.sql, self.slot).await? {
             // Its snapshot went with the process that made it. A later one repeats rows, and misses none.
-            Some(slot) => (slot.usable()?, "BEGIN".to_owned()),
+            Some(slot) => {
+                writers::await_current(self.sql, self.outbox).await?;
+                (slot.usable()?, "BEGIN".to_owned())
+            }
             None => {
                 let (position, snapshot) = self.create_slot(replication, &mut record).await?;
                 (

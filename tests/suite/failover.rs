@@ -133,11 +133,7 @@ fn after_a_restore_no_position_from_the_erased_history_is_confirmed() {
 fn a_commit_that_waits_for_an_absent_synchronous_standby_is_published_from_the_wal() {
     let scene = Scene::new();
     let _relay = scene.relay(&[]);
-    scene.pg.set("synchronous_standby_names", "absent");
-    // The checkpointer is the one that tells other sessions to wait.
-    scene.pg.run("CHECKPOINT");
-    let mut writer = scene.pg.connect();
-    let commit = thread::spawn(move || writer.batch_execute(&insert(1..=1)).unwrap());
+    let commit = scene.commit_without_standby(1..=1);
     assert_eq!(scene.take(1)[0].text(), r#"{"n": 1}"#);
     assert!(scene.rows().is_empty() && !commit.is_finished());
     scene.wait_until_confirmed();

@@ -52,6 +52,22 @@ fn rows_skipped_by_advance_are_not_proven_and_the_skip_outlasts_a_crash() {
 }
 
 #[test]
+fn a_skipped_commit_that_still_waits_for_a_synchronous_standby_is_not_proven() {
+    let scene = Scene::new();
+    scene.drain(&[]);
+    let commit = scene.commit_without_standby(1..=1);
+    let advance = scene.spawn(&["slot", "advance", "--to", &scene.wal_end(), "--yes"]);
+    advance.wait_for_log("waits for a synchronous standby");
+    scene.pg.set("synchronous_standby_names", "");
+    commit.join().unwrap();
+    advance.succeeds();
+    scene.insert(2..=2);
+    scene.drain(&[]);
+    scene.expect_once(2..=2);
+    assert_eq!(scene.prune(&[]), [1]);
+}
+
+#[test]
 fn rows_of_a_partition_attached_with_its_data_are_not_proven() {
     let scene = Scene::new();
     scene.pg.run(PARTITIONED);
@@ -69,18 +85,29 @@ fn rows_of_a_partition_attached_with_its_data_are_not_proven() {
     scene.drain(&[]);
     scene.pg.run(&format!("ALTER TABLE loaded RENAME TO renamed; {}", attach("renamed", 2018)));
     scene.pg.run(&format!(
-        "CREATE TABLE at_once (LIKE plain INCLUDING DEFAULTS); {}; {}",
+        "BEGIN; CREATE TABLE at_once (LIKE plain INCLUDING DEFAULTS); {}; {}; SAVEPOINT s; {}; RELEASE s; {}; COMMIT",
         load("at_once", 2, 2019),
+        load("at_once", 4, 2019),
+        load("at_once", 5, 2019),
         attach("at_once", 2019)
+    ));
+    scene.pg.run(&format!("UPDATE outbox_messages SET attempt_count = 1 WHERE outbox_id = '{}'", id(4)));
+    scene.pg.run(&format!(
+        "CREATE TABLE branch (LIKE plain INCLUDING DEFAULTS) PARTITION BY LIST (aggregate_type);
+         CREATE TABLE twig PARTITION OF branch DEFAULT; {}; {}",
+        load("branch", 6, 2017),
+        attach("branch", 2017)
     ));
     scene.pg.run("CREATE TABLE honest PARTITION OF outbox_messages FOR VALUES FROM ('2020-01-01') TO ('2021-01-01')");
     scene.insert_old(3..=3);
-    assert_eq!(scene.prune(&[]), [1, 2, 3]);
+    assert_eq!(scene.prune(&[]), [1, 2, 3, 4, 5, 6]);
+    let log = scene.relay(&[]).stop();
+    assert!(["renamed", "at_once", "twig"].iter().all(|name| log.contains(name)) && !log.contains("honest"), "{log}");
     scene.drain(&[]);
-    assert_eq!(scene.prune(&[]), [1, 2]);
+    assert_eq!(scene.prune(&[]), [1, 2, 4, 5, 6]);
     scene.run(&["slot", "reset", "--yes"]);
     scene.drain(&[]);
-    scene.expect_once([3, 1, 2]);
+    scene.expect_once([3, 6, 1, 2, 5, 4]);
     assert_eq!(scene.prune(&[]), [0; 0]);
 }
 
@@ -214,6 +241,7 @@ fn rows_written_while_a_partition_was_unlogged_are_not_proven() {
     scene.pg.run("ALTER TABLE old_rows SET UNLOGGED");
     scene.insert_old(1..=1);
     scene.pg.run("ALTER TABLE old_rows SET LOGGED");
+    scene.pg.run("UPDATE outbox_messages SET attempt_count = 1");
     scene.insert_old(2..=2);
     assert_mentions(&scene.relay(&[]).stop(), &["old_rows", LOST[0]]);
     scene.drain(&[]);

@@ -13,7 +13,7 @@ use crate::{
         failure::{Failure, Result},
         lsn::Lsn,
     },
-    postgres::{proof, replication::Replication, slot, state::record::Start},
+    postgres::{proof, replication::Replication, slot, state::record::Start, writers},
     relay::setup::Intent,
 };
 
@@ -61,6 +61,7 @@ pub async fn run(global: &Global, Args { to, consent, outbox }: Args) -> Result<
         return Ok(());
     }
 
+    writers::await_current(sql, &outbox).await?;
     let _lock = target.seize().await?;
     let mut replication = Replication::connect(&target.server).await?;
     let (mut record, confirmed) =

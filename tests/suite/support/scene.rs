@@ -1,6 +1,6 @@
 //! One test's database, exchange and queue. Rows are known by a number, which is the end of their id.
 
-use std::{cell::RefCell, collections::HashSet, fs, ops::RangeInclusive, process::Command, sync::Arc};
+use std::{cell::RefCell, collections::HashSet, fs, ops::RangeInclusive, process::Command, sync::Arc, thread};
 
 use serde_json::Value;
 
@@ -195,6 +195,17 @@ impl Scene {
 
     pub fn insert_singly(&self, numbers: RangeInclusive<u64>) {
         numbers.for_each(|number| self.insert(number..=number));
+    }
+
+    /// Leaves the rows' commit waiting for an absent synchronous standby, until that setting is emptied.
+    pub fn commit_without_standby(&self, numbers: RangeInclusive<u64>) -> thread::JoinHandle<()> {
+        self.pg.set("synchronous_standby_names", "absent");
+        // The checkpointer is the one that tells other sessions to wait.
+        self.pg.run("CHECKPOINT");
+        let mut writer = self.pg.connect();
+        let commit = thread::spawn(move || writer.batch_execute(&insert(numbers)).unwrap());
+        self.pg.wait_until("EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep')");
+        commit
     }
 
     pub fn write_elsewhere(&self) {
