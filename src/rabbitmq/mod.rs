@@ -66,13 +66,14 @@ impl Broker {
 
     /// With a `producer`, a stream deduplicates what is published.
     pub async fn connect(&self, producer: Option<&str>) -> Result<Publisher> {
-        let (nodes, mut failures) = (self.endpoints()?, Vec::new());
-        for _ in &nodes {
-            let node = &nodes[self.next_node.replace(self.next_node.get() + 1) % nodes.len()];
-            let holes = self.holes.borrow().clone();
+        let (listed, mut failures) = (self.endpoints()?, Vec::new());
+        for _ in &listed {
+            let (mut nodes, holes) = (listed.clone(), self.holes.borrow().clone());
+            nodes.rotate_left(self.next_node.replace(self.next_node.get() + 1) % listed.len());
+            let node = &nodes[0];
             let connected = match &self.stream {
                 None => AmqpPublisher::connect(node, &self.client_name).await.map(Box::new).map(Publisher::Amqp),
-                Some(target) => StreamPublisher::connect(node, &self.client_name, target, producer, &holes)
+                Some(target) => StreamPublisher::connect(&nodes, &self.client_name, target, producer, &holes)
                     .await
                     .map(Publisher::Stream),
             };

@@ -2,7 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::support::{certificates::file, process::unique, proxy::Mode, queue::Queue, *};
+use crate::support::{
+    certificates::file,
+    process::{free_port, unique},
+    proxy::Mode,
+    queue::Queue,
+    *,
+};
 
 pub struct Streamed {
     pub scene: Scene,
@@ -221,6 +227,40 @@ fn a_batch_that_fails_while_a_later_one_is_stored_is_not_taken_for_a_duplicate()
     relay.kill();
     streamed.drain();
     streamed.expect([2, 1, 2]);
+}
+
+#[test]
+fn deduplication_is_used_only_on_a_connection_to_the_leader() {
+    let nodes = Rabbit::cluster(2);
+    for node in &nodes {
+        node.eval(&format!("application:set_env(rabbitmq_stream, advertised_port, {}).", free_port()));
+    }
+    let mut streamed = Streamed::on(nodes[0].clone());
+    // The node that creates the stream leads it.
+    streamed.drain();
+    let go_through = |streamed: &mut Streamed, proxy: Proxy| {
+        (streamed.url, streamed.proxy) = (format!("rabbitmq-stream://127.0.0.1:{}", proxy.port), proxy);
+    };
+
+    let [leader, other] = [0, 1].map(|index| nodes[index].stream_port);
+    go_through(&mut streamed, Proxy::among(vec![other, other, other, other, other, other, leader]));
+    streamed.store_unconfirmed(1..=2);
+    streamed.drain();
+    streamed.expect(1..=2);
+
+    go_through(&mut streamed, Proxy::to(other));
+    let relay = streamed.relay(&[]);
+    assert_mentions(&relay.log(), &["leader", "can repeat messages", "advertised_host"]);
+    streamed.proxy.set(Mode::Deaf);
+    streamed.proxy.swallow(&id(3));
+    streamed.scene.insert(3..=3);
+    wait_for("the batch to vanish", || streamed.proxy.has_swallowed());
+    streamed.scene.insert(4..=4);
+    wait_for("the broker to store the next", || streamed.stored().contains(&4));
+    relay.kill();
+    go_through(&mut streamed, Proxy::to(leader));
+    streamed.drain();
+    streamed.expect([1, 2, 4, 3, 4]);
 }
 
 #[test]

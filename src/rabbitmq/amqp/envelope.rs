@@ -3,12 +3,14 @@
 use bytes::{BufMut, BytesMut};
 use compact_str::ToCompactString;
 
-use crate::net::wire::sized;
-use crate::outbox::{
-    Text,
-    failure::{Reason, Refusal},
-    headers::{Header, is_short_text},
-    message::{Message, SHORT_TEXT_BYTES},
+use crate::{
+    net::wire::sized,
+    outbox::{
+        Text,
+        failure::{Reason, Refusal},
+        headers::{Header, is_short_text},
+        message::{Message, SHORT_TEXT_BYTES},
+    },
 };
 
 const METHOD_FRAME: u8 = 1;

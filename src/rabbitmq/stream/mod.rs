@@ -2,6 +2,7 @@
 
 pub mod connection;
 mod envelope;
+mod leader;
 pub mod topology;
 
 use std::{
@@ -19,16 +20,21 @@ use rabbitmq_stream_protocol::{
     },
 };
 
-use self::connection::{CORRELATION, Connection, check};
+use self::{
+    connection::{CORRELATION, Connection, check},
+    leader::Reached,
+};
 use super::{Event, endpoint::Endpoint};
-use crate::net::wire::sized;
-use crate::outbox::{
-    cursor::Ticket,
-    definition::StreamTarget,
-    failure::{Failure, Reason, Refusal, Result},
-    message::Message,
-    publishing_id::{self, Hole},
-    stable_hash,
+use crate::{
+    net::wire::sized,
+    outbox::{
+        cursor::Ticket,
+        definition::StreamTarget,
+        failure::{Failure, Reason, Refusal, Result},
+        message::Message,
+        publishing_id::{self, Hole},
+        stable_hash,
+    },
 };
 
 const PUBLISHER: u8 = 0;
@@ -58,20 +64,22 @@ struct Partition {
 }
 
 impl StreamPublisher {
+    /// Connects to the first of `nodes`. The others are further ways to the leaders.
     pub async fn connect(
-        node: &Endpoint,
+        nodes: &[Endpoint],
         client_name: &str,
         target: &StreamTarget,
         producer: Option<&str>,
         holes: &[Hole],
     ) -> Result<Self> {
-        let mut control = Connection::open(node, client_name).await?;
+        let mut control = Connection::open(&nodes[0], client_name).await?;
         let streams = topology::find_or_create(&mut control, target).await?;
-        tokio::time::timeout(node.connect_timeout / 4, control.close()).await.ok();
+        tokio::time::timeout(nodes[0].connect_timeout / 4, control.close()).await.ok();
         // With other partitions a message belongs elsewhere, where the last id says nothing about it.
         let producer = producer.map(|name| format!("{name}.{:08x}", stable_hash(streams.join("\0").as_bytes()) as u32));
         // Together, or the first would miss its heartbeats while the last of many is still connecting.
-        let opening = streams.into_iter().map(|stream| Partition::open(node, client_name, stream, producer.as_deref()));
+        let opening =
+            streams.into_iter().map(|stream| Partition::open(nodes, client_name, stream, producer.as_deref()));
         let partitions = futures_util::future::try_join_all(opening).await?;
         let last_id = partitions.iter().map(|partition| partition.last_stored).max().unwrap_or_default();
         let is_passed = |hole: &Hole| {
@@ -134,9 +142,18 @@ async fn last_stored(connection: &mut Connection, producer: &str, stream: &str) 
 }
 
 impl Partition {
-    async fn open(node: &Endpoint, client_name: &str, stream: String, producer: Option<&str>) -> Result<Self> {
-        let mut connection = topology::connect_to_leader(node, client_name, &stream).await?;
-        let declare = DeclarePublisherCommand::new(CORRELATION, PUBLISHER, producer.map(String::from), stream.clone());
+    async fn open(nodes: &[Endpoint], client_name: &str, stream: String, producer: Option<&str>) -> Result<Self> {
+        let Reached { mut connection, is_leader } = leader::connect(nodes, client_name, &stream).await?;
+        // A node that forwards can drop messages and pass on later ones, when its link to the leader breaks
+        // for a moment. Under a producer's name the dropped ones would then be discarded as duplicates.
+        if producer.is_some() && !is_leader {
+            tracing::warn!(
+                "the leader of {stream} is out of reach, so a crash or a lost connection can repeat messages. \
+                 Fix: list every node in --stream-url, or give each its own stream.advertised_host"
+            );
+        }
+        let name = producer.filter(|_| is_leader).map(String::from);
+        let declare = DeclarePublisherCommand::new(CORRELATION, PUBLISHER, name, stream.clone());
         check(connection.call::<GenericResponse>(declare).await?.code())?;
         let last_stored = match producer {
             Some(producer) => last_stored(&mut connection, producer, &stream).await?,

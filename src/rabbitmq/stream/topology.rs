@@ -1,4 +1,4 @@
-//! Finds a stream's partitions and their leaders, creating the stream if it is missing.
+//! Finds a stream's partitions, creating the stream if it is missing.
 
 use std::collections::HashMap;
 
@@ -19,7 +19,7 @@ use crate::{
         definition::StreamTarget,
         failure::{Failure, Result},
     },
-    rabbitmq::endpoint::{Endpoint, is_older},
+    rabbitmq::endpoint::is_older,
 };
 
 /// The seed with which RabbitMQ's Java, Rust and JavaScript clients hash a routing key.
@@ -88,34 +88,4 @@ async fn create(connection: &mut Connection, target: &StreamTarget) -> Result<()
         }
     };
     if *answer.code() == ResponseCode::StreamAlreadyExists { Ok(()) } else { check(answer.code()) }
-}
-
-/// A connection to the stream's leader. If the address that the leader advertises cannot be reached, as
-/// behind a load balancer, the given node serves instead and forwards to it.
-pub async fn connect_to_leader(node: &Endpoint, client_name: &str, stream: &str) -> Result<Connection> {
-    let mut connection = Connection::open(node, client_name).await?;
-    let metadata: MetadataResponse = connection.call(MetadataCommand::new(CORRELATION, vec![stream.into()])).await?;
-    let described =
-        metadata.stream_metadata.first().ok_or_else(|| Failure::retry("the broker does not describe the stream"))?;
-    check(&described.code)?;
-    let leader = metadata.brokers.iter().find(|broker| broker.reference == described.leader_reference);
-    let leader = leader.ok_or_else(|| Failure::retry(format!("the stream {stream} has no leader")))?;
-    if connection.advertised == (leader.host.clone(), leader.port.to_string()) {
-        return Ok(connection);
-    }
-    let connect_timeout = node.connect_timeout / 4;
-    let leader = Endpoint { host: leader.host.clone(), port: leader.port as u16, connect_timeout, ..node.clone() };
-    match Connection::open(&leader, client_name).await {
-        Ok(direct) => {
-            tokio::time::timeout(connect_timeout, connection.close()).await.ok();
-            Ok(direct)
-        }
-        Err(failure) => {
-            tracing::info!(
-                "publishing to {stream} through {node}, because its leader, {leader}, is out of reach: {}",
-                failure.cause
-            );
-            Ok(connection)
-        }
-    }
 }

@@ -48,6 +48,11 @@ fn contains(bytes: &[u8], needle: &[u8]) -> bool {
 
 impl Proxy {
     pub fn to(target: u16) -> Self {
+        Self::among(vec![target])
+    }
+
+    /// A load balancer: each connection goes to the next port.
+    pub fn among(targets: Vec<u16>) -> Self {
         let (port, shared) = (free_port(), Arc::<(Mutex<State>, Condvar)>::default());
         let (listener, proxy) =
             (TcpListener::bind(("127.0.0.1", port)).unwrap(), Self { port, shared: shared.clone() });
@@ -57,6 +62,7 @@ impl Proxy {
                 if state.is_closed {
                     return;
                 }
+                let target = targets[state.accepted % targets.len()];
                 state.accepted += 1;
                 let Some(server) =
                     (state.mode != Mode::Down).then(|| TcpStream::connect(("127.0.0.1", target)).ok()).flatten()
