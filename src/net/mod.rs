@@ -17,6 +17,8 @@ pub const PROMPTLY: Duration = Duration::from_secs(10);
 /// How long a small write may take, which can wait for a lock, a disk or a standby.
 pub const BRIEF_WRITE: Duration = Duration::from_secs(30);
 
+const LOCAL_INPUT_BYTES: usize = 48 * 1024;
+
 /// How the kernel notices a peer that vanished without a word.
 #[derive(Clone, Copy, Debug)]
 pub struct Keepalive {
@@ -45,6 +47,18 @@ pub async fn connect_tcp(host: &str, port: u16, keepalive: Keepalive) -> io::Res
     #[cfg(target_os = "linux")]
     socket.set_tcp_user_timeout(keepalive.user_timeout)?;
     Ok(stream)
+}
+
+/// Makes a peer on this machine, which writes a row at a time, pass on its rows in batches.
+///
+/// Over loopback the sender does the receiver's network work too, for each write, unless the receiver's
+/// window is shut and the writes pile up. A small buffer keeps it shut during a backlog. On a real
+/// network that would cap the rate at one buffer for each round trip.
+pub fn batch_local_input(stream: &TcpStream) -> io::Result<()> {
+    if stream.peer_addr()?.ip().is_loopback() {
+        SockRef::from(stream).set_recv_buffer_size(LOCAL_INPUT_BYTES)?;
+    }
+    Ok(())
 }
 
 /// Turns silence into a failure that is retried.

@@ -65,7 +65,12 @@ impl Position {
 /// Fixed width, so that the text sorts as the position does.
 impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016X}-{:010X}", self.commit.0, self.index)
+        // Every message has one, and a padded number is written a character at a time.
+        let mut text = [b'-'; 27];
+        hex::encode_to_slice(self.commit.0.to_be_bytes(), &mut text[..16]).map_err(|_| fmt::Error)?;
+        hex::encode_to_slice(&self.index.to_be_bytes()[3..], &mut text[17..]).map_err(|_| fmt::Error)?;
+        text.make_ascii_uppercase();
+        f.write_str(str::from_utf8(&text).map_err(|_| fmt::Error)?)
     }
 }
 

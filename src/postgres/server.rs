@@ -178,7 +178,11 @@ impl Server {
     pub(super) async fn socket(&self) -> std::io::Result<Box<dyn Socket>> {
         Ok(match self.host.socket_path() {
             Some(path) => Box::new(UnixStream::connect(path).await?),
-            None => Box::new(net::connect_tcp(&self.host.address, self.host.port, self.settings.keepalive).await?),
+            None => {
+                let stream = net::connect_tcp(&self.host.address, self.host.port, self.settings.keepalive).await?;
+                net::batch_local_input(&stream)?;
+                Box::new(stream)
+            }
         })
     }
 
