@@ -84,8 +84,9 @@ CASES = [
         *CONTENDERS,
     ),
     race("payload-100b", "100 B payloads", Drain(replace(STANDARD, payload_bytes=100)), BROKER_LIMIT),
-    race("payload-16kb", "16 kB payloads", Drain(Backlog(16_000, payload_bytes=16_000)), BROKER_LIMIT, POLLER),
-    race("payload-1mb", "1 MB payloads", Drain(Backlog(400, 1_000_000, 1)), *CONTENDERS),
+    # A quorum queue rewrites its log every 512 MB. These two time that much, so that each contender pays for it once.
+    race("payload-16kb", "16 kB payloads", Drain(Backlog(47_000, payload_bytes=16_000)), BROKER_LIMIT, POLLER),
+    race("payload-1mb", "1 MB payloads", Drain(Backlog(770, 1_000_000, 1)), *CONTENDERS),
     race("transaction-1", "a row a transaction", Drain(Backlog(70_000, rows_per_transaction=1))),
     race("transaction-100k", "100,000 rows a transaction", Drain(Backlog(200_000, rows_per_transaction=100_000))),
     race("hot-aggregate", "one aggregate", Drain(HOT)),
