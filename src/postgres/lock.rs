@@ -48,8 +48,8 @@ impl Lock {
 
     pub async fn try_own(&self) -> Result<bool> {
         self.ask(&format!(
-            "CASE WHEN pg_try_advisory_xact_lock_shared({COMMAND}, \
-                           $1) THEN pg_try_advisory_lock({OWNER}, $1) ELSE false END"
+            "CASE WHEN pg_try_advisory_xact_lock_shared({COMMAND}, $1)
+             THEN pg_try_advisory_lock({OWNER}, $1) ELSE false END"
         ))
         .await
     }

@@ -24,11 +24,11 @@ const MAX_LISTED: i64 = 10_000;
 /// Also returns a count that moves when rows are updated, since that gives them new transaction ids.
 pub async fn sample(sql: &Sql, leaves: &[Leaf]) -> Result<(Sample, i64)> {
     // The statement's snapshot is taken before anything in it runs, so before the position is read.
-    let query = "SELECT pg_snapshot_xmin(s)::text::bigint, pg_snapshot_xmax(s)::text::bigint,
-                 pg_current_wal_insert_lsn(),
-                        (SELECT coalesce(sum(pg_stat_get_tuples_inserted(leaf) + pg_stat_get_tuples_updated(leaf)),
-                        0)::bigint FROM unnest($1) leaf)
-                 FROM pg_current_snapshot() s";
+    let query = "
+        SELECT pg_snapshot_xmin(s)::text::bigint, pg_snapshot_xmax(s)::text::bigint, pg_current_wal_insert_lsn(),
+               (SELECT coalesce(sum(pg_stat_get_tuples_inserted(leaf) + pg_stat_get_tuples_updated(leaf)), 0)::bigint
+                FROM unnest($1) leaf)
+        FROM pg_current_snapshot() s";
     let oids: Vec<u32> = leaves.iter().map(|leaf| leaf.oid).collect();
     let row = sql.query_typed_one(query, &[(&oids, Type::OID_ARRAY)]).await?;
     let (oldest, next): (i64, i64) = (row.try_get(0)?, row.try_get(1)?);
@@ -131,9 +131,10 @@ async fn doubt(
     let is_readable: bool = sql.query_one_scalar(readable, &[&outbox.table.oid]).await?;
     if is_readable {
         let list = format!(
-            "WITH found AS (SELECT {} id {rows} LIMIT {MAX_LISTED} + 1), size AS (SELECT count(*) n FROM found),
-             listed AS (INSERT INTO outbox_cdc.doubted SELECT $1, id FROM found, size WHERE n <= {MAX_LISTED}
-             ON CONFLICT DO NOTHING)
+            "WITH found AS (SELECT {} id {rows} LIMIT {MAX_LISTED} + 1),
+                  size AS (SELECT count(*) n FROM found),
+                  listed AS (INSERT INTO outbox_cdc.doubted SELECT $1, id FROM found, size WHERE n <= {MAX_LISTED}
+                             ON CONFLICT DO NOTHING)
              SELECT n FROM size",
             outbox.id_text()
         );

@@ -119,9 +119,10 @@ impl<'a> Plan<'a> {
             _ if self.scope.detach => "false".into(),
             None => "true".into(),
             Some(expired) => format!(
-                "t.tableoid IN (SELECT relid FROM unnest('{{{}}}'::oid[] || (SELECT partdefid
-                 FROM pg_partitioned_table WHERE partrelid = {})) top,
-                 pg_partition_tree(nullif(top, 0)))",
+                "t.tableoid IN (
+                     SELECT relid
+                     FROM unnest('{{{}}}'::oid[] || (SELECT partdefid FROM pg_partitioned_table WHERE partrelid = {})) top,
+                          pg_partition_tree(nullif(top, 0)))",
                 expired.iter().map(|(oid, _)| oid.to_string()).collect::<Vec<_>>().join(","),
                 self.outbox.table.oid
             ),
@@ -170,8 +171,8 @@ impl<'a> Plan<'a> {
         let (table, condition) = (&self.outbox.table.qualified, format!("{} AND {}", self.is_old, self.may_go));
         let by_row = self.goes_by_row();
         sql.batch_execute(&format!(
-            "DECLARE old CURSOR WITH HOLD FOR SELECT t.tableoid, t.ctid::text
-                                    FROM {table} t WHERE {condition} AND {by_row}"
+            "DECLARE old CURSOR WITH HOLD FOR
+             SELECT t.tableoid, t.ctid::text FROM {table} t WHERE {condition} AND {by_row}"
         ))
         .await?;
         let delete = format!("DELETE FROM {table} t WHERE t.tableoid = $1 AND t.ctid = ANY($2::tid[]) AND {condition}");
@@ -244,9 +245,9 @@ async fn may_go(sql: &Sql, outbox: &OutboxTable, scope: Scope) -> Result<(String
 }
 
 async fn expired_partitions(sql: &Sql, outbox: &OutboxTable, before: &str) -> Result<Option<Vec<(u32, String)>>> {
-    let by_time = "SELECT EXISTS (SELECT FROM pg_partitioned_table JOIN pg_attribute ON attrelid = partrelid
-                   AND attnum = partattrs[0]
-                   WHERE partrelid = $1 AND partstrat = 'r' AND partnatts = 1 AND attname = $2)";
+    let by_time = "
+        SELECT EXISTS (SELECT FROM pg_partitioned_table JOIN pg_attribute ON attrelid = partrelid AND attnum = partattrs[0]
+                       WHERE partrelid = $1 AND partstrat = 'r' AND partnatts = 1 AND attname = $2)";
     let created = &outbox.mapping.require(Role::CreatedAt)?.name;
     if !sql.query_one_scalar::<bool, _>(by_time, &[&outbox.table.oid, created]).await? {
         return Ok(None);

@@ -16,15 +16,17 @@ pub async fn fingerprint(server: &Server, sql: &Sql, outbox: &OutboxTable) -> Re
     let by_schema = if server.version < 15 {
         "NULL"
     } else {
-        "(SELECT concat(n.oid, ':', n.xmin, ':', d.xmin) FROM pg_publication_namespace n JOIN pg_depend d
-          ON d.classid = 'pg_class'::regclass AND d.objid = $2 AND d.refclassid = 'pg_namespace'::regclass
-          AND d.refobjid = n.pnnspid
+        "(SELECT concat(n.oid, ':', n.xmin, ':', d.xmin)
+          FROM pg_publication_namespace n
+          JOIN pg_depend d ON d.classid = 'pg_class'::regclass AND d.objid = $2
+                          AND d.refclassid = 'pg_namespace'::regclass AND d.refobjid = n.pnnspid
           WHERE n.pnpubid = p.oid)"
     };
     let query = format!(
         "SELECT concat_ws(' ', concat(p.oid, ':', p.xmin), (SELECT oid FROM pg_class WHERE oid = $2),
-                (SELECT concat(r.oid, ':', r.xmin) FROM pg_publication_rel r WHERE r.prpubid = p.oid
-                AND r.prrelid = $2), {by_schema})
+                          (SELECT concat(r.oid, ':', r.xmin) FROM pg_publication_rel r
+                           WHERE r.prpubid = p.oid AND r.prrelid = $2),
+                          {by_schema})
          FROM pg_publication p WHERE p.pubname = $1"
     );
     let parameters = [(&outbox.definition.publication as _, Type::TEXT), (&outbox.table.oid as _, Type::OID)];
@@ -108,11 +110,11 @@ pub async fn repair(server: &Server, sql: &Sql, outbox: &OutboxTable) -> Result<
         Err(failure) if !failure.transient => {}
         sound => return sound,
     }
-    let query = "SELECT puballtables, EXISTS (SELECT FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = $2),
-                        concat_ws(',', 'insert', CASE WHEN pubupdate THEN 'update' END,
-                        CASE WHEN pubdelete THEN 'delete' END,
-                                  CASE WHEN pubtruncate THEN 'truncate' END)
-                 FROM pg_publication p WHERE pubname = $1";
+    let query = "
+        SELECT puballtables, EXISTS (SELECT FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = $2),
+               concat_ws(',', 'insert', CASE WHEN pubupdate THEN 'update' END, CASE WHEN pubdelete THEN 'delete' END,
+                         CASE WHEN pubtruncate THEN 'truncate' END)
+        FROM pg_publication p WHERE pubname = $1";
     let Some(row) = sql.query_opt(query, &[&outbox.definition.publication, &outbox.table.oid]).await? else {
         return create(server, sql, outbox).await;
     };
@@ -145,10 +147,10 @@ async fn change(server: &Server, sql: &Sql, outbox: &OutboxTable, statements: &s
 
 /// Fails while every role may write tableless messages, and so publish as the service.
 pub async fn check_emit_is_restricted(sql: &Sql) -> Result<()> {
-    let query =
-        "SELECT string_agg(format('REVOKE EXECUTE ON FUNCTION %s FROM PUBLIC;', oid::regprocedure), ' ') FROM pg_proc
-                 WHERE proname = 'pg_logical_emit_message' AND pronamespace = 'pg_catalog'::regnamespace
-                   AND has_function_privilege('public', oid, 'EXECUTE')";
+    let query = "
+        SELECT string_agg(format('REVOKE EXECUTE ON FUNCTION %s FROM PUBLIC;', oid::regprocedure), ' ') FROM pg_proc
+        WHERE proname = 'pg_logical_emit_message' AND pronamespace = 'pg_catalog'::regnamespace
+          AND has_function_privilege('public', oid, 'EXECUTE')";
     let revokes: Option<String> = sql.query_one_scalar(query, &[]).await?;
     revokes.map_or(Ok(()), |revokes| {
         let cause = "--message-prefix is unsafe while any role that can connect may call pg_logical_emit_message";

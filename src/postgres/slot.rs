@@ -127,10 +127,11 @@ pub async fn create(
 
 /// The transactions that a slot's creation is waiting for.
 pub async fn creation_blockers(sql: &Sql, creator_pid: i32) -> Result<Option<String>> {
-    let query = "SELECT string_agg(CASE WHEN b.pid = 0 THEN 'a prepared transaction' ELSE
-                        concat('the open transaction of process ', b.pid, ' (user ', usename, ', application ',
-                        application_name, ')') END, ', ')
-                 FROM unnest(pg_blocking_pids($1)) b(pid) LEFT JOIN pg_stat_activity USING (pid)";
+    let query = "
+        SELECT string_agg(CASE WHEN b.pid = 0 THEN 'a prepared transaction'
+                               ELSE concat('the open transaction of process ', b.pid,
+                                           ' (user ', usename, ', application ', application_name, ')') END, ', ')
+        FROM unnest(pg_blocking_pids($1)) b(pid) LEFT JOIN pg_stat_activity USING (pid)";
     Ok(sql.query_one_scalar(query, &[&creator_pid]).await?)
 }
 
@@ -158,10 +159,12 @@ pub async fn committed_so_far(sql: &Sql) -> Result<Lsn> {
 
 /// Other pgoutput slots that read the table through a publication of their own name.
 pub async fn namesakes_reading(sql: &Sql, table_oid: u32) -> Result<Vec<String>> {
-    let query = "SELECT slot_name::text FROM pg_replication_slots JOIN pg_publication_tables ON pubname = slot_name
-                 JOIN pg_class c ON c.oid = $1 AND c.relname = tablename JOIN pg_namespace n
-                 ON n.oid = c.relnamespace AND n.nspname = schemaname
-                 WHERE plugin = 'pgoutput' AND database = current_database()";
+    let query = "
+        SELECT slot_name::text FROM pg_replication_slots
+        JOIN pg_publication_tables ON pubname = slot_name
+        JOIN pg_class c ON c.oid = $1 AND c.relname = tablename
+        JOIN pg_namespace n ON n.oid = c.relnamespace AND n.nspname = schemaname
+        WHERE plugin = 'pgoutput' AND database = current_database()";
     Ok(sql.query_scalar(query, &[&table_oid]).await?)
 }
 

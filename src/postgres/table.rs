@@ -43,10 +43,10 @@ pub struct Leaf {
 impl Table {
     pub async fn find(sql: &Sql, name: &str) -> Result<Option<Self>> {
         let parsed = TableName::read(name)?;
-        let query =
-            "SELECT c.oid, n.nspname::text, c.relname::text, format('%I.%I', n.nspname, c.relname), c.relkind::text
-                     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-                     WHERE c.oid = coalesce(to_regclass($1), to_regclass($2))";
+        let query = "
+            SELECT c.oid, n.nspname::text, c.relname::text, format('%I.%I', n.nspname, c.relname), c.relkind::text
+            FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+            WHERE c.oid = coalesce(to_regclass($1), to_regclass($2))";
         let names = [(&parsed.folded() as _, Type::TEXT), (&parsed.verbatim() as _, Type::TEXT)];
         let Some(row) = sql.query_typed_opt(query, &names).await? else { return Ok(None) };
         let mut table = Self {

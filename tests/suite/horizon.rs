@@ -144,7 +144,8 @@ fn a_transaction_id_that_is_reused_after_a_crash_is_not_proven() {
     let (spent, now) =
         (scene.pg.value("SELECT pg_snapshot_xmax(pg_current_snapshot())"), scene.pg.value("SELECT clock_timestamp()"));
     scene.pg.wait_until(&format!(
-        "EXISTS (SELECT FROM pg_stat_activity WHERE query LIKE 'SELECT pg_snapshot_xmin%' AND query_start > '{now}')"
+        "EXISTS (SELECT FROM pg_stat_activity WHERE query LIKE '%FROM pg_current_snapshot() s'
+                 AND query_start > '{now}')"
     ));
     relay.signal(process::Signal::STOP);
     process::signal(writer, process::Signal::KILL);

@@ -106,12 +106,13 @@ async fn capacity(findings: &mut Findings, target: &Target<'_>, is_running: bool
 }
 
 async fn state_schema(findings: &mut Findings, target: &Target<'_>) -> Result<()> {
-    let query = "SELECT coalesce(
-                     (SELECT has_schema_privilege(relnamespace, 'USAGE') \
-                     AND has_table_privilege(c.oid, 'UPDATE') FROM pg_class c
-                      JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = 'outbox_cdc' AND relname = 'slots'),
-                     (SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace WHERE nspname = 'outbox_cdc'),
-                     has_database_privilege(current_database(), 'CREATE'))";
+    let query = "
+        SELECT coalesce(
+            (SELECT has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(c.oid, 'UPDATE')
+             FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+             WHERE nspname = 'outbox_cdc' AND relname = 'slots'),
+            (SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace WHERE nspname = 'outbox_cdc'),
+            has_database_privilege(current_database(), 'CREATE'))";
     match (target.sql.query_one_scalar(query, &[]).await?, &target.slot) {
         (true, _) => findings.ok("state", "the role may use the outbox_cdc schema"),
         (false, Some(_)) => findings.warn(
@@ -143,8 +144,9 @@ async fn publication_health(findings: &mut Findings, target: &Target<'_>, outbox
     let (Target { server, sql, .. }, name) = (target, &outbox.definition.publication);
     let is_first_start = target.slot.is_none() && target.record.is_none();
     if is_first_start && publication::fingerprint(server, sql, outbox).await?.is_none() {
-        let query = "SELECT pg_has_role(relowner, 'USAGE') AND has_database_privilege(current_database(), \
-                     'CREATE') FROM pg_class WHERE oid = $1";
+        let query = "
+            SELECT pg_has_role(relowner, 'USAGE') AND has_database_privilege(current_database(), 'CREATE')
+            FROM pg_class WHERE oid = $1";
         let may_create = match sql.query_one_scalar(query, &[&outbox.table.oid]).await? {
             true => Ok(()),
             false => Err(Failure::operator(
@@ -158,9 +160,10 @@ async fn publication_health(findings: &mut Findings, target: &Target<'_>, outbox
     findings.note("publication", publication::check(server, sql, outbox).await, |()| {
         format!("{name} carries every insert")
     });
-    let query = "SELECT FROM pg_publication, pg_class c WHERE pubname = $1 AND c.oid = $2 AND (pubupdate \
-                 OR pubdelete) AND relreplident IN ('d', 'n')
-                 AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary AND relreplident = 'd')";
+    let query = "
+        SELECT FROM pg_publication, pg_class c
+        WHERE pubname = $1 AND c.oid = $2 AND (pubupdate OR pubdelete) AND relreplident IN ('d', 'n')
+          AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary AND relreplident = 'd')";
     if sql.query_opt(query, &[name, &outbox.table.oid]).await?.is_some() {
         let fix = format!("add a primary key, or ALTER TABLE {} REPLICA IDENTITY FULL", outbox.table.qualified);
         findings.warn(
@@ -274,14 +277,13 @@ async fn wal_limit(findings: &mut Findings, target: &Target<'_>) -> Result<()> {
 }
 
 async fn failover(findings: &mut Findings, target: &Target<'_>) -> Result<()> {
-    let query = "SELECT EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical')
-                        OR EXISTS (SELECT FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid) \
-                        WHERE a.datid IS NULL),
-                        coalesce(current_setting('synchronized_standby_slots', true), ''),
-                        (SELECT string_agg(btrim(name, ' \"'), ', ') \
-                        FROM string_to_table(current_setting('synchronized_standby_slots', true), ',') name
-                         WHERE NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = btrim(name, ' \"') \
-                         AND active))";
+    let query = "
+        SELECT EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical')
+               OR EXISTS (SELECT FROM pg_stat_replication JOIN pg_stat_activity a USING (pid) WHERE a.datid IS NULL),
+               coalesce(awaited, ''),
+               (SELECT string_agg(name, ', ') FROM string_to_table(awaited, ',') listed, btrim(listed, ' \"') name
+                WHERE NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = name AND active))
+        FROM current_setting('synchronized_standby_slots', true) awaited";
     let row = target.sql.query_one(query, &[]).await?;
     let (has_standby, awaited, absent): (bool, &str, Option<&str>) =
         (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);

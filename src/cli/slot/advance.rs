@@ -33,8 +33,8 @@ pub async fn run(global: &Global, Args { to, consent, outbox }: Args) -> Result<
     let (name, sql, from) = (target.name, &target.sql, target.position()?);
     if to < from {
         let remedy = format!(
-            "to send messages again, run `outbox-cdc replay --slot {name} --since TIME` or `outbox-cdc slot reset \
-             --slot {name} --from TIME`"
+            "to send messages again, run `outbox-cdc replay --slot {name} --since TIME` \
+             or `outbox-cdc slot reset --slot {name} --from TIME`"
         );
         return Err(Failure::operator(
             format!("the slot is at {from}, and Postgres cannot move a slot back to {to}"),

@@ -10,7 +10,8 @@ pub async fn record(sql: &Sql, slot: &SlotName, action: &str, detail: &serde_jso
     let who = format!("{}@{}", whoami::username().unwrap_or_default(), whoami::hostname().unwrap_or_default());
     // jsonb cannot hold a NUL, and a refused message's routing key can.
     let detail = detail.to_string().replace("\\u0000", "\\u003f");
-    let statement = "INSERT INTO outbox_cdc.actions (slot, os_user, action, detail) VALUES ($1, $2, $3,
-                     $4::text::jsonb) RETURNING seq";
+    let statement = "
+        INSERT INTO outbox_cdc.actions (slot, os_user, action, detail)
+        VALUES ($1, $2, $3, $4::text::jsonb) RETURNING seq";
     Ok(sql.query_one_scalar(statement, &[&&**slot, &who, &action, &detail]).await?)
 }

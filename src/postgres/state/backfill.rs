@@ -55,11 +55,10 @@ pub async fn list(sql: &Sql, record: &Record, outbox: &OutboxTable, start: Start
     let (id, table, owed, order) =
         (outbox.id_text(), &outbox.table.qualified, owed_rows(Some(record), outbox, start)?, outbox.order());
     let statement = format!(
-        "WITH listed AS (
-             INSERT INTO outbox_cdc.backfill SELECT $1, min(n), array_agg(id ORDER BY n)
-             FROM (SELECT id, row_number() OVER () n FROM (SELECT {id} id FROM {table} t WHERE {owed}
-             ORDER BY {order}) sorted) numbered
-             GROUP BY n / {IDS_PER_ROW} RETURNING cardinality(ids) size)
+        "WITH sorted AS (SELECT {id} id FROM {table} t WHERE {owed} ORDER BY {order}),
+              listed AS (INSERT INTO outbox_cdc.backfill SELECT $1, min(n), array_agg(id ORDER BY n)
+                         FROM (SELECT id, row_number() OVER () n FROM sorted) numbered
+                         GROUP BY n / {IDS_PER_ROW} RETURNING cardinality(ids) size)
          SELECT coalesce(sum(size), 0) FROM listed"
     );
     sql.batch_execute(SORT_MEMORY).await?;
@@ -69,9 +68,10 @@ pub async fn list(sql: &Sql, record: &Record, outbox: &OutboxTable, start: Start
 /// The listed rows after the first `done`, each numbered by its place in the list.
 pub async fn scan(server: &Server, slot: &SlotName, outbox: &OutboxTable, done: u64) -> Result<Scan> {
     let rest = format!(
-        "JOIN (SELECT id, min(first + place - 1) n FROM outbox_cdc.backfill, unnest(ids) WITH ORDINALITY listed(id,
-         place)
-               WHERE slot = {} AND first + place - 1 > {done} GROUP BY id) owed ON owed.id = {} ORDER BY owed.n",
+        "JOIN (SELECT id, min(first + place - 1) n
+               FROM outbox_cdc.backfill, unnest(ids) WITH ORDINALITY listed(id, place)
+               WHERE slot = {} AND first + place - 1 > {done} GROUP BY id) owed ON owed.id = {}
+         ORDER BY owed.n",
         literal(slot),
         outbox.id_text()
     );
@@ -86,8 +86,9 @@ pub async fn next_created(
     done: u64,
 ) -> Result<Option<jiff::Timestamp>> {
     let Some(created) = outbox.column(Role::CreatedAt) else { return Ok(None) };
-    let next = "(SELECT ids[$2 - first + 2:$2 - first + 2] FROM outbox_cdc.backfill WHERE slot = $1
-                AND first <= $2::bigint + 1 ORDER BY first DESC LIMIT 1)::text[]";
+    let next = "
+        (SELECT ids[$2 - first + 2:$2 - first + 2] FROM outbox_cdc.backfill
+         WHERE slot = $1 AND first <= $2::bigint + 1 ORDER BY first DESC LIMIT 1)::text[]";
     let query = format!(
         "SELECT min({created})::timestamptz FROM {} t WHERE isfinite({created}) AND {}",
         outbox.table.qualified,

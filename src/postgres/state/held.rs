@@ -111,29 +111,29 @@ impl Held<'_> {
 
     /// Lets the first open message of each lane take its turn. Under `hold-message` a failed one steps aside.
     pub(super) async fn promote(&self, lanes: &[Option<Lane>]) -> Result<()> {
-        let statement = "UPDATE outbox_cdc.held SET state = 'waiting', next_attempt_at = coalesce(next_attempt_at,
-                         now())
-                         WHERE state = 'queued' AND seq = ANY(ARRAY(
-                             SELECT (SELECT seq FROM outbox_cdc.held h WHERE slot = $1 AND h.lane = touched.lane
-                             AND closed_at IS NULL
-                                     AND (blocking OR state <> 'failed') ORDER BY seq LIMIT 1)
-                             FROM (SELECT DISTINCT unnest($2) lane) touched))";
+        let statement = "
+            UPDATE outbox_cdc.held SET state = 'waiting', next_attempt_at = coalesce(next_attempt_at, now())
+            WHERE state = 'queued' AND seq = ANY(ARRAY(
+                SELECT (SELECT seq FROM outbox_cdc.held h
+                        WHERE slot = $1 AND h.lane = touched.lane AND closed_at IS NULL
+                          AND (blocking OR state <> 'failed')
+                        ORDER BY seq LIMIT 1)
+                FROM (SELECT DISTINCT unnest($2) lane) touched))";
         self.sql.execute_typed(statement, &[(&&**self.slot, Type::TEXT), (&lanes, Type::INT8_ARRAY)]).await?;
         Ok(())
     }
 
     pub async fn store(&self, copies: &[Copy], max_attempts: u32) -> Result<()> {
-        let statement = "INSERT INTO outbox_cdc.held (slot, fingerprint, id, aggregate_type, aggregate_id, lane,
-                         blocking, envelope, body,
-                                                      last_error, attempts, state, next_attempt_at)
-                         SELECT $1, c.*, (error IS NOT NULL)::int,
-                                CASE WHEN error IS NOT NULL AND $11 THEN 'failed' WHEN lane IS NULL THEN 'waiting'
-                                ELSE 'queued' END,
-                                CASE WHEN error IS NOT NULL THEN now() + make_interval(secs => $12) ELSE now() END
-                         FROM unnest($2::bytea[], $3::text[], $4::text[], $5::text[], $6::bigint[], $7::bool[],
-                         $8::bytea[], $9::bytea[], $10::text[])
-                              c(fingerprint, id, aggregate_type, aggregate_id, lane, blocking, envelope, body, error)
-                         ON CONFLICT (slot, fingerprint) DO NOTHING";
+        let statement = "
+            INSERT INTO outbox_cdc.held (slot, fingerprint, id, aggregate_type, aggregate_id, lane, blocking,
+                                         envelope, body, last_error, attempts, state, next_attempt_at)
+            SELECT $1, c.*, (error IS NOT NULL)::int,
+                   CASE WHEN error IS NOT NULL AND $11 THEN 'failed' WHEN lane IS NULL THEN 'waiting' ELSE 'queued' END,
+                   CASE WHEN error IS NOT NULL THEN now() + make_interval(secs => $12) ELSE now() END
+            FROM unnest($2::bytea[], $3::text[], $4::text[], $5::text[], $6::bigint[], $7::bool[],
+                        $8::bytea[], $9::bytea[], $10::text[])
+                 c(fingerprint, id, aggregate_type, aggregate_id, lane, blocking, envelope, body, error)
+            ON CONFLICT (slot, fingerprint) DO NOTHING";
         let messages = || copies.iter().map(|copy| &copy.message);
         let lanes: Vec<_> = messages().map(Message::lane).collect();
         let envelopes = messages().map(envelope).collect::<Result<Vec<_>>>()?;
@@ -201,23 +201,24 @@ impl Held<'_> {
     /// A bounded batch to try now, in order. A head that has not failed yet brings some of its lane along.
     pub async fn due(&self) -> Result<Vec<Due>> {
         let query = format!(
-            "WITH heads AS (SELECT seq, lane, attempts FROM outbox_cdc.held WHERE slot = $1
-             AND state = 'waiting' AND next_attempt_at <= now()
-                            ORDER BY next_attempt_at, seq LIMIT {BATCH_HEADS}),
-             picked AS (SELECT seq FROM heads UNION
-                        SELECT behind.seq FROM heads, LATERAL (
-                            SELECT seq, bool_and(state = 'queued') OVER (ORDER BY seq) in_line FROM outbox_cdc.held h
-                            WHERE slot = $1 AND h.lane = heads.lane AND closed_at IS NULL AND h.seq > heads.seq
-                            AND heads.attempts = 0
-                            ORDER BY seq LIMIT least({BATCH_FOLLOWERS}, {BATCH_MESSAGES} / (SELECT count(*)
-                            FROM heads))) behind
-                        WHERE in_line
-                        )
-             SELECT * FROM (SELECT seq, revision, attempts, lane, envelope, body,
-                                   sum(length(body) + length(envelope)) OVER (ORDER BY seq) - length(body) -
-                                   length(envelope) before
-                            FROM outbox_cdc.held WHERE seq = ANY(ARRAY(SELECT seq FROM picked))) sized
-             WHERE before < {BATCH_BYTES} ORDER BY seq"
+            "WITH heads AS (
+                 SELECT seq, lane, attempts FROM outbox_cdc.held
+                 WHERE slot = $1 AND state = 'waiting' AND next_attempt_at <= now()
+                 ORDER BY next_attempt_at, seq LIMIT {BATCH_HEADS}),
+             picked AS (
+                 SELECT seq FROM heads
+                 UNION
+                 SELECT behind.seq FROM heads, LATERAL (
+                     SELECT seq, bool_and(state = 'queued') OVER (ORDER BY seq) in_line FROM outbox_cdc.held h
+                     WHERE slot = $1 AND h.lane = heads.lane AND closed_at IS NULL AND h.seq > heads.seq
+                       AND heads.attempts = 0
+                     ORDER BY seq LIMIT least({BATCH_FOLLOWERS}, {BATCH_MESSAGES} / (SELECT count(*) FROM heads))) behind
+                 WHERE in_line),
+             sized AS (
+                 SELECT seq, revision, attempts, lane, envelope, body,
+                        sum(length(body) + length(envelope)) OVER (ORDER BY seq) - length(body) - length(envelope) before
+                 FROM outbox_cdc.held WHERE seq = ANY(ARRAY(SELECT seq FROM picked)))
+             SELECT * FROM sized WHERE before < {BATCH_BYTES} ORDER BY seq"
         );
         let rows = self.sql.query_typed(&query, &[(&&**self.slot, Type::TEXT)]).await?;
         let due = rows.iter().map(|row| {
@@ -237,11 +238,12 @@ impl Held<'_> {
     pub async fn record(&self, released: &[&Due], refused: &[(&Due, String, Option<Duration>)]) -> Result<()> {
         let release = "UPDATE outbox_cdc.held SET state = 'released', closed_at = now(), attempts = attempts + 1
                        WHERE seq = ANY($1) AND closed_at IS NULL";
-        let refuse = "UPDATE outbox_cdc.held h SET attempts = attempts + 1, last_error = error,
-                      next_attempt_at = now() + make_interval(secs => pause),
-                             state = CASE WHEN pause IS NULL THEN 'failed' ELSE 'waiting' END
-                      FROM unnest($1::bigint[], $2::int[], $3::text[], $4::float8[]) r(seq, revision, error, pause)
-                      WHERE h.seq = ANY($1) AND h.seq = r.seq AND h.revision = r.revision AND closed_at IS NULL";
+        let refuse = "
+            UPDATE outbox_cdc.held h
+            SET attempts = attempts + 1, last_error = error, next_attempt_at = now() + make_interval(secs => pause),
+                state = CASE WHEN pause IS NULL THEN 'failed' ELSE 'waiting' END
+            FROM unnest($1::bigint[], $2::int[], $3::text[], $4::float8[]) r(seq, revision, error, pause)
+            WHERE h.seq = ANY($1) AND h.seq = r.seq AND h.revision = r.revision AND closed_at IS NULL";
         let failed = refused.iter().filter(|(_, _, pause)| pause.is_none()).map(|(due, ..)| due);
         let lanes: Vec<_> = released.iter().chain(failed).map(|due| due.lane).collect();
         self.change(async {

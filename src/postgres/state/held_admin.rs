@@ -63,8 +63,7 @@ impl Held<'_> {
     pub async fn list(&self, filter: &Filter, limit: u32, with_bodies: bool) -> Result<Vec<Listed>> {
         let query = format!(
             "SELECT seq, state, attempts, last_error, held_at, CASE WHEN state = 'waiting' THEN next_attempt_at END,
-             length(body),
-                    envelope, CASE WHEN $1 THEN body ELSE '' END body
+                    length(body), envelope, CASE WHEN $1 THEN body ELSE '' END body
              FROM outbox_cdc.held WHERE {} ORDER BY seq LIMIT {limit}",
             self.condition(filter)
         );

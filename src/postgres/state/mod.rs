@@ -23,9 +23,10 @@ pub enum Access {
 }
 
 pub async fn access(sql: &Sql) -> Result<Access> {
-    let query = "SELECT has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')
-                 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = 'outbox_cdc'
-                 AND relname = 'version'";
+    let query = "
+        SELECT has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')
+        FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE nspname = 'outbox_cdc' AND relname = 'version'";
     let Some(row) = sql.query_typed_opt(query, &[]).await? else { return Ok(Access::Absent) };
     if !row.try_get::<_, bool>(0)? {
         return Ok(Access::Hidden);

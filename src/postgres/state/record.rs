@@ -23,6 +23,7 @@ use crate::{
 
 const COLUMNS: &str = "slot, generation, definition, identity, phase, horizon, resume_lsn, resume_count, producer, \
                        ceiling_lsn, blocker, delivered, holes";
+const VALUES: &str = "$1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13";
 
 /// Which rows of the table a new slot is to send before it streams.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -201,10 +202,8 @@ impl Record {
 
     pub async fn save(&self, sql: &Sql) -> Result<()> {
         let statement = format!(
-            "INSERT INTO outbox_cdc.slots AS s ({COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11,
-             $12, $13)
-             ON CONFLICT (slot) DO UPDATE SET ({COLUMNS}) = ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12,
-             $13) WHERE s.generation = $2"
+            "INSERT INTO outbox_cdc.slots AS s ({COLUMNS}) VALUES ({VALUES})
+             ON CONFLICT (slot) DO UPDATE SET ({COLUMNS}) = ({VALUES}) WHERE s.generation = $2"
         );
         let parameters: [(&(dyn ToSql + Sync), Type); 13] = [
             (&&*self.slot, Type::TEXT),
@@ -226,9 +225,9 @@ impl Record {
 
     /// Saves only the positions, which change far more often than the rest.
     pub async fn save_positions(&self, sql: &Sql) -> Result<()> {
-        let statement =
-            "UPDATE outbox_cdc.slots SET resume_lsn = $3, resume_count = $4, ceiling_lsn = $5, delivered = $6
-                         WHERE slot = $1 AND generation = $2";
+        let statement = "
+            UPDATE outbox_cdc.slots SET resume_lsn = $3, resume_count = $4, ceiling_lsn = $5, delivered = $6
+            WHERE slot = $1 AND generation = $2";
         let parameters: [(&(dyn ToSql + Sync), Type); 6] = [
             (&&*self.slot, Type::TEXT),
             (&self.generation, Type::INT8),
