@@ -77,3 +77,10 @@ pub fn all_failed(failures: Vec<Failure>) -> Failure {
     let causes: Vec<&str> = failures.iter().map(|failure| failure.cause.as_str()).collect();
     failures.iter().find(|failure| !failure.transient).cloned().unwrap_or_else(|| Failure::retry(causes.join("; ")))
 }
+
+/// Whether a host name or a socket directory is on this machine.
+pub fn is_local(host: &str) -> bool {
+    host.starts_with('/')
+        || host == "localhost"
+        || host.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback())
+}

@@ -96,7 +96,9 @@ mod tests {
         }
 
         #[test]
-        fn an_announced_length_reserves_no_memory(tag: u8, length: u32, rest in prop::collection::vec(any::<u8>(), 0..64)) {
+        fn an_announced_length_reserves_no_memory(
+            tag: u8, length: u32, rest in prop::collection::vec(any::<u8>(), 0..64),
+        ) {
             for length in [length, length % 70] {
                 let mut input = BytesMut::from(&[&[tag][..], &length.to_be_bytes(), &rest].concat()[..]);
                 while let Ok(Some(_)) = split(&mut input) {}

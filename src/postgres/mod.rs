@@ -8,7 +8,6 @@ pub mod lock;
 pub mod name;
 pub mod outbox_table;
 pub mod pgoutput;
-pub mod proof;
 pub mod prune;
 pub mod publication;
 pub mod reader;

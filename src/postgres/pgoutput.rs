@@ -137,13 +137,16 @@ mod tests {
         #[test]
         fn an_insert_decodes_whole_or_not_at_all(values: Vec<Option<Vec<u8>>>, cut: prop::sample::Index) {
             let bytes = insert(&values);
-            prop_assert_eq!(decode(&bytes), Ok(Change::Insert { oid: 7, values: values.iter().map(Option::as_deref).collect() }));
+            let values = values.iter().map(Option::as_deref).collect();
+            prop_assert_eq!(decode(&bytes), Ok(Change::Insert { oid: 7, values }));
             prop_assert!(decode(&bytes[..cut.index(bytes.len())]).is_err());
         }
 
         #[test]
         fn arbitrary_bytes_give_an_error_or_a_change_of_their_kind(
-            rest in prop::collection::vec(prop_oneof![Just(0), Just(1), Just(b'N'), Just(b'n'), Just(b't'), any::<u8>()], 0..80),
+            rest in prop::collection::vec(
+                prop_oneof![Just(0), Just(1), Just(b'N'), Just(b'n'), Just(b't'), any::<u8>()], 0..80,
+            ),
         ) {
             for tag in 0..=u8::MAX {
                 let kinds: &[u8] = match decode(&[&[tag][..], &rest].concat()) {

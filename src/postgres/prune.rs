@@ -9,10 +9,12 @@ use tokio_postgres::types::Type;
 use super::{
     continuity, literal,
     outbox_table::OutboxTable,
-    proof,
     server::Sql,
     slot,
-    state::record::{Phase, Record},
+    state::{
+        held, proof,
+        record::{Phase, Record},
+    },
 };
 use crate::outbox::{
     definition::Definition,
@@ -121,7 +123,8 @@ impl<'a> Plan<'a> {
             Some(expired) => format!(
                 "t.tableoid IN (
                      SELECT relid
-                     FROM unnest('{{{}}}'::oid[] || (SELECT partdefid FROM pg_partitioned_table WHERE partrelid = {})) top,
+                     FROM unnest('{{{}}}'::oid[]
+                                 || (SELECT partdefid FROM pg_partitioned_table WHERE partrelid = {})) top,
                           pg_partition_tree(nullif(top, 0)))",
                 expired.iter().map(|(oid, _)| oid.to_string()).collect::<Vec<_>>().join(","),
                 self.outbox.table.oid
@@ -228,7 +231,7 @@ async fn may_go(sql: &Sql, outbox: &OutboxTable, scope: Scope) -> Result<(String
             .await?;
             let is_done =
                 if scope.include_unproven { proof::is_behind(record) } else { proof::is_proven(record, &view) };
-            let is_held = super::state::held::holds_row(&record.slot, &view, "closed_at IS NULL");
+            let is_held = held::holds_row(&record.slot, &view, "closed_at IS NULL");
             conditions.push(
                 view.row_filter
                     .as_ref()
@@ -246,7 +249,8 @@ async fn may_go(sql: &Sql, outbox: &OutboxTable, scope: Scope) -> Result<(String
 
 async fn expired_partitions(sql: &Sql, outbox: &OutboxTable, before: &str) -> Result<Option<Vec<(u32, String)>>> {
     let by_time = "
-        SELECT EXISTS (SELECT FROM pg_partitioned_table JOIN pg_attribute ON attrelid = partrelid AND attnum = partattrs[0]
+        SELECT EXISTS (SELECT FROM pg_partitioned_table
+                       JOIN pg_attribute ON attrelid = partrelid AND attnum = partattrs[0]
                        WHERE partrelid = $1 AND partstrat = 'r' AND partnatts = 1 AND attname = $2)";
     let created = &outbox.mapping.require(Role::CreatedAt)?.name;
     if !sql.query_one_scalar::<bool, _>(by_time, &[&outbox.table.oid, created]).await? {

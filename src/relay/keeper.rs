@@ -10,10 +10,10 @@ use crate::{
     net::{BRIEF_WRITE, within},
     outbox::{Text, failure::Result, horizon::Samples, lsn::Lsn},
     postgres::{
-        RESET, continuity, proof, publication,
+        RESET, continuity, publication,
         slot::{self, SenderState, Slot},
         state::{
-            self,
+            self, proof,
             record::{Blocker, Phase, Record},
         },
         table::Leaf,

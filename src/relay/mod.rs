@@ -19,6 +19,7 @@ mod session;
 pub mod setup;
 mod shared;
 mod streaming;
+mod verdicts;
 
 use std::time::{Duration, Instant};
 

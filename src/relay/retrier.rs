@@ -16,7 +16,7 @@ use crate::{
         message::Message,
         window::{Entry, Outcome, Policy, Rules},
     },
-    postgres::state::held::{Due, Held},
+    postgres::state::{held::Held, held_due::Due},
 };
 
 const POLL: Duration = Duration::from_millis(500);

@@ -168,8 +168,8 @@ fn a_pooler_in_between_is_named() {
     let scene = Scene::new();
     let (dir, port) = (scratch(), free_port());
     let configuration = format!(
-        "[databases]\n* = host=127.0.0.1 port={} user=postgres\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = \
-         {port}\n\
+        "[databases]\n* = host=127.0.0.1 port={} user=postgres\n\
+         [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n\
          unix_socket_dir =\nauth_type = any\npool_mode = transaction\n",
         scene.pg.port
     );

@@ -11,7 +11,8 @@ fn a_row_becomes_the_documented_message() {
     let scene = Scene::new();
     scene.pg.run("ALTER TABLE outbox_messages ADD aggregate_version bigint");
     let _relay = scene.relay(&[]);
-    let headers = r#"'{"correlation_id": "c-1", "traceparent": "00-ab", "tries": 2, "ratio": 0.5, "tags": ["a", null], "CC": ["x"]}'"#;
+    let headers = r#"'{"correlation_id": "c-1", "traceparent": "00-ab", "tries": 2, "ratio": 0.5,
+                       "tags": ["a", null], "CC": ["x"]}'"#;
     scene.insert_with(
         1..=1,
         &[
@@ -38,8 +39,9 @@ fn a_row_becomes_the_documented_message() {
     let mut headers = message.headers();
     assert!(headers.as_object_mut().unwrap().remove("outbox_position").unwrap().is_string());
     let expected = json!({
-        "correlation_id": "c-1", "traceparent": "00-ab", "tries": 2, "ratio": 0.5, "tags": ["a", null], "outbox_header_CC": ["x"],
-        "event_type": "order.confirmed", "event_version": 3, "aggregate_type": "order", "aggregate_id": "o-1", "aggregate_version": 7,
+        "correlation_id": "c-1", "traceparent": "00-ab", "tries": 2, "ratio": 0.5, "tags": ["a", null],
+        "outbox_header_CC": ["x"], "event_type": "order.confirmed", "event_version": 3,
+        "aggregate_type": "order", "aggregate_id": "o-1", "aggregate_version": 7,
     });
     assert_eq!(headers, expected);
 }

@@ -288,7 +288,8 @@ fn a_super_stream_keeps_each_aggregate_in_one_partition_exactly_once() {
     if first.exit_code() != Some(0) {
         assert_mentions(&first.log(), &["RabbitMQ 3.13", "add_super_stream"]);
         let ctl = format!(
-            r#"rabbit_stream_manager:create_super_stream(<<"/">>, <<"{name}">>, [<<"{name}-0">>, <<"{name}-1">>, <<"{name}-2">>], #{{}}, [<<"0">>, <<"1">>, <<"2">>], <<"t">>)."#
+            r#"rabbit_stream_manager:create_super_stream(<<"/">>, <<"{name}">>,
+               [<<"{name}-0">>, <<"{name}-1">>, <<"{name}-2">>], #{{}}, [<<"0">>, <<"1">>, <<"2">>], <<"t">>)."#
         );
         scene.rabbit.eval(&ctl);
     }

@@ -157,7 +157,8 @@ fn a_slot_with_debeziums_kind_of_publication_is_taken_over_with_no_gap() {
 
 pub fn emit(number: u64, aggregate: &str) -> String {
     format!(
-        r#"SELECT outbox_emit('order', {aggregate}, 'order.emitted', '{{"n" :{number}.0}}', '{{"k": 1}}', outbox_id => '{}')"#,
+        r#"SELECT outbox_emit('order', {aggregate}, 'order.emitted', '{{"n" :{number}.0}}', '{{"k": 1}}',
+                              outbox_id => '{}')"#,
         id(number)
     )
 }

@@ -1,9 +1,9 @@
 //! The checks on RabbitMQ.
 
-use super::{Findings, is_local};
+use super::findings::Findings;
 use crate::{
     cli::flags::Global,
-    net::{PROMPTLY, within},
+    net::{PROMPTLY, is_local, within},
     outbox::{
         definition::{Definition, StreamTarget},
         failure::{Failure, Reason, Result},

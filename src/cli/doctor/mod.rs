@@ -2,10 +2,12 @@
 
 mod broker;
 mod database;
+mod findings;
+mod server;
 
-use serde::Serialize;
 use serde_json::json;
 
+use self::findings::{Finding, Findings, Level};
 use super::{
     flags::{self, Global},
     output::{self, Format},
@@ -22,48 +24,6 @@ pub struct Args {
     format: Format,
     #[command(flatten)]
     outbox: flags::Outbox,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Level {
-    Ok,
-    /// Works today, and is a risk.
-    Warning,
-    /// The relay does not deliver, or would not.
-    Fault,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    check: &'static str,
-    level: Level,
-    detail: String,
-    fix: Option<String>,
-}
-
-#[derive(Default)]
-struct Findings(Vec<Finding>);
-
-impl Findings {
-    fn ok(&mut self, check: &'static str, detail: impl Into<String>) {
-        self.0.push(Finding { check, level: Level::Ok, detail: detail.into(), fix: None });
-    }
-
-    fn warn(&mut self, check: &'static str, detail: impl Into<String>, fix: impl Into<String>) {
-        self.0.push(Finding { check, level: Level::Warning, detail: detail.into(), fix: Some(fix.into()) });
-    }
-
-    fn fault(&mut self, check: &'static str, failure: Failure) {
-        let fix =
-            failure.remedy.unwrap_or_else(|| "check that the server is running, and that the URL names it".into());
-        self.0.push(Finding { check, level: Level::Fault, detail: failure.cause, fix: Some(fix) });
-    }
-
-    /// Notes the result of a check, and hands on its value.
-    fn note<T>(&mut self, check: &'static str, result: Result<T>, detail: impl FnOnce(&T) -> String) -> Option<T> {
-        result.inspect(|value| self.ok(check, detail(value))).map_err(|failure| self.fault(check, failure)).ok()
-    }
 }
 
 pub async fn run(global: &Global, args: Args) -> Result<()> {
@@ -101,10 +61,4 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
     } else {
         Err(Failure::operator(format!("found {}", output::count(faults as u64, "fault")), "see the fix under each"))
     }
-}
-
-fn is_local(host: &str) -> bool {
-    host.starts_with('/')
-        || host == "localhost"
-        || host.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback())
 }

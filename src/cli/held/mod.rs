@@ -1,6 +1,7 @@
 //! `outbox-cdc held`
 
 mod add;
+mod change;
 mod discard;
 mod list;
 mod retry;

@@ -4,18 +4,18 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::selection::{Selection, agrees, select, table};
+use super::{change::Change, selection::Selection};
 use crate::{
-    cli::{
-        output::{self, Consent},
-        target::Target,
-    },
+    cli::{output::Consent, target::Target},
     outbox::{
         failure::{Failure, Result},
         headers::{Header, Headers, is_short_text},
         message::Message,
     },
-    postgres::{lock, state::held_admin::Listed},
+    postgres::{
+        lock,
+        state::held_admin::{Filter, Listed},
+    },
 };
 
 #[derive(clap::Args)]
@@ -94,14 +94,14 @@ impl Correction {
 }
 
 pub async fn run(target: &Target<'_>, selection: &Selection, correction: Correction, consent: &Consent) -> Result<()> {
-    let (filter, mut listed, total, mut json) = select(target, selection).await?;
+    let mut change = Change::select(target, selection).await?;
     let (body, headers, exchange) =
-        (correction.body(&listed)?, correction.headers()?, target.stored_definition().exchange);
+        (correction.body(&change.listed)?, correction.headers()?, target.stored_definition().exchange);
     let edit = |message: &mut Message| {
         headers.iter().for_each(|headers| message.set_custom_headers(headers.clone()));
         correction.redirect(message, &exchange)
     };
-    listed.iter_mut().try_for_each(|held| edit(&mut held.message))?;
+    change.listed.iter_mut().try_for_each(|held| edit(&mut held.message))?;
     let given = [
         ("payload", body.is_some()),
         ("headers", headers.is_some()),
@@ -109,25 +109,19 @@ pub async fn run(target: &Target<'_>, selection: &Selection, correction: Correct
         ("routing key", correction.routing_key.is_some()),
     ];
     let corrected: Vec<&str> = given.into_iter().filter_map(|(part, is_given)| is_given.then_some(part)).collect();
-    json["corrected"] = json!(corrected);
+    change.json["corrected"] = json!(corrected);
     let with = if corrected.is_empty() { String::new() } else { format!(", with a new {}", corrected.join(" and ")) };
-    let plan = format!(
-        "{}\nRetrying {}{with}. One that is queued still waits for those before it.",
-        table(&listed, total),
-        output::count(total as u64, "message")
-    );
-    if !agrees(consent, &json, &plan, "Retry?")? {
+    let plan = |count| format!("Retrying {count}{with}. One that is queued still waits for those before it.");
+    if !change.is_agreed(consent, "Retry?", plan)? {
         return Ok(());
     }
-    let store = target.held();
-    let changed = store.change(async {
+    let retry = async |filter: &Filter| {
         if !corrected.is_empty() {
-            store.correct(&filter, body.as_deref(), edit).await?;
+            target.held().correct(filter, body.as_deref(), edit).await?;
         }
-        json["count"] = store.retry(&filter).await?.into();
-        target.record_action("held retry", &json).await
-    });
-    output::busy("updating", changed).await?;
+        target.held().retry(filter).await
+    };
+    let json = change.apply("held retry", retry).await?;
     let when = if lock::owner(&target.sql, target.name).await?.is_some() {
         "within seconds"
     } else {

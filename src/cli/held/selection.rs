@@ -3,15 +3,10 @@
 use serde_json::{Value, json};
 
 use crate::{
-    cli::{
-        output::{self, Consent},
-        target::Target,
-    },
-    outbox::failure::{Failure, Result},
+    cli::output,
+    outbox::failure::Failure,
     postgres::state::held_admin::{Filter, Listed},
 };
-
-const PLAN_ROWS: u32 = 20;
 
 #[derive(clap::Args)]
 pub struct Selection {
@@ -26,7 +21,7 @@ pub struct Selection {
     aggregate_type: Option<String>,
     /// Every held message
     #[arg(long, conflicts_with_all = ["ids", "aggregate_id", "aggregate_type"])]
-    all: bool,
+    pub all: bool,
 }
 
 impl Selection {
@@ -40,7 +35,7 @@ impl Selection {
         }
     }
 
-    fn is_narrowed(&self) -> bool {
+    pub fn is_narrowed(&self) -> bool {
         !self.ids.is_empty() || self.aggregate_id.is_some() || self.aggregate_type.is_some()
     }
 }
@@ -77,28 +72,4 @@ pub fn table(listed: &[Listed], total: i64) -> String {
     let more = Some(total - listed.len() as i64).filter(|more| *more > 0).map(|more| format!("\nand {more} more"));
     output::table(["ID", "STATE", "ATTEMPTS", "TYPE", "AGGREGATE", "DESTINATION", "LAST ERROR"], rows)
         + &more.unwrap_or_default()
-}
-
-/// The messages that a change is about, pinned to those held now, with their listing and the plan's JSON.
-pub async fn select(target: &Target<'_>, selection: &Selection) -> Result<(Filter, Vec<Listed>, i64, Value)> {
-    if !selection.is_narrowed() && !selection.all {
-        return Err(Failure::operator("no messages are selected", "give their ids, --aggregate-id or --all"));
-    }
-    let (total, newest) = target.held().count(&selection.filter()).await?;
-    if total == 0 && !selection.all {
-        return Err(no_match());
-    }
-    let filter = Filter { up_to: Some(newest.unwrap_or_default()), ..selection.filter() };
-    let listed = target.held().list(&filter, PLAN_ROWS, false).await?;
-    let json =
-        json!({"slot": &**target.name, "count": total, "first": listed.iter().map(describe).collect::<Vec<_>>()});
-    Ok((filter, listed, total, json))
-}
-
-pub fn agrees(consent: &Consent, json: &Value, plan: &str, question: &str) -> Result<bool> {
-    if json["count"] == 0 {
-        consent.format.report(json, "No messages are held.");
-        return Ok(false);
-    }
-    consent.ask(json, plan, question)
 }

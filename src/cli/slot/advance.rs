@@ -13,7 +13,12 @@ use crate::{
         failure::{Failure, Result},
         lsn::Lsn,
     },
-    postgres::{proof, replication::Replication, slot, state::record::Start, writers},
+    postgres::{
+        replication::Replication,
+        slot,
+        state::{proof, record::Start},
+        writers,
+    },
     relay::setup::Intent,
 };
 

@@ -10,14 +10,18 @@
 //! A stream never refuses a message that it was sent, so it needs none of these. It needs rising ids
 //! instead, so there nothing may pass a message that is on its way to being held.
 
+mod caution;
+mod rules;
 #[cfg(test)]
 mod tests;
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet, VecDeque, hash_map},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
+use self::caution::Caution;
+pub use self::rules::{Policy, Rules};
 use super::{
     backoff,
     cursor::{Checkpoint, Cursor, Ticket},
@@ -25,27 +29,6 @@ use super::{
     message::{Lane, Message},
     stable_hash,
 };
-
-const CALM: Duration = Duration::from_secs(60);
-const MAX_KNOWN_ROUTES: usize = 100_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Policy {
-    /// Retry the message until it is taken; nothing passes it
-    Wait,
-    /// Set it aside with the later messages of its aggregate; other aggregates flow
-    HoldAggregate,
-    /// Set only that message aside
-    HoldMessage,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Rules {
-    pub policy: Policy,
-    pub max_messages: usize,
-    pub max_bytes: usize,
-    pub to_stream: bool,
-}
 
 /// How a message left the window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,15 +79,12 @@ pub struct Window {
     held_lanes: HashSet<Lane>,
     /// In ticket order within each lane.
     holding: VecDeque<Ticket>,
-    known_routes: HashSet<u64>,
+    caution: Caution,
     /// Nothing else may be sent while the message in flight is.
     alone: bool,
     /// Some entry is `Refused`.
     halted: bool,
     retry_at: Option<Instant>,
-    careful_until: Option<Instant>,
-    /// Tickets below this go one at a time, to find which of them made the broker close the channel.
-    suspects_below: Ticket,
 }
 
 impl Window {
@@ -120,12 +100,10 @@ impl Window {
             lanes: HashMap::new(),
             held_lanes: HashSet::new(),
             holding: VecDeque::new(),
-            known_routes: HashSet::new(),
+            caution: Caution::default(),
             alone: false,
             halted: false,
             retry_at: None,
-            careful_until: None,
-            suspects_below: 0,
         }
     }
 
@@ -218,10 +196,7 @@ impl Window {
             self.start_holding(ticket);
             ticket = *self.ready.first()?;
         }
-        let alone = !self.rules.to_stream
-            && (ticket < self.suspects_below
-                || self.careful_until.is_some_and(|until| now < until)
-                || !self.known_routes.contains(&self.route(ticket)));
+        let alone = !self.rules.to_stream && self.caution.must_go_alone(ticket, self.route(ticket), now);
         if (alone && self.in_flight > 0) || (self.rules.to_stream && !self.holding.is_empty()) {
             return None;
         }
@@ -271,14 +246,13 @@ impl Window {
         match flying[..] {
             // A message that was pipelined may be a bystander that happens to be the last one unanswered.
             [culprit] if self.alone => {
-                self.suspects_below = 0;
-                let route = self.route(culprit);
-                self.known_routes.remove(&route);
+                self.caution.suspects_below = 0;
+                self.caution.distrust(self.route(culprit));
                 self.unsendable(culprit, refusal, now);
                 Some(culprit)
             }
             _ => {
-                self.suspects_below = flying.last().map_or(0, |last| last + 1);
+                self.caution.suspects_below = flying.last().map_or(0, |last| last + 1);
                 self.disconnected();
                 None
             }
@@ -287,7 +261,7 @@ impl Window {
 
     /// No more verdicts will come: everything unanswered is to be sent again.
     pub fn disconnected(&mut self) {
-        self.known_routes.clear();
+        self.caution.distrust_all();
         self.requeue();
     }
 
@@ -307,7 +281,8 @@ impl Window {
     pub fn hold_stuck(&mut self, id: &str) -> bool {
         let is_idle = self.stuck().is_some_and(|entry| entry.state == State::Queued && entry.message.id == id);
         if is_idle {
-            (self.retry_at, self.careful_until) = (None, None);
+            self.retry_at = None;
+            self.caution.calm_down();
             self.ready.remove(&self.first);
             self.start_holding(self.first);
         }
@@ -354,16 +329,13 @@ impl Window {
 
     fn learn_route(&mut self, ticket: Ticket) {
         if self.alone {
-            if self.known_routes.len() == MAX_KNOWN_ROUTES {
-                self.known_routes.clear();
-            }
-            self.known_routes.insert(self.route(ticket));
+            self.caution.trust(self.route(ticket));
         }
     }
 
     fn be_careful(&mut self, now: Instant) {
         if self.rules.policy == Policy::Wait {
-            self.careful_until = Some(now + CALM);
+            self.caution.be_careful(now);
         }
     }
 

@@ -1,6 +1,8 @@
+use std::time::Duration;
+
 use proptest::prelude::*;
 
-use super::*;
+use super::{caution::CALM, *};
 use crate::outbox::failure::Reason;
 
 fn window(policy: Policy) -> Window {
@@ -131,10 +133,13 @@ proptest! {
                     held_aggregates.extend(window.holding.iter().map(|ticket| aggregates[*ticket as usize]));
                     window.stored(window.holding.len());
                 }
-                6..8 if !flying.is_empty() => window.refused(flying.swap_remove(random.usize(..flying.len())), refusal(), now),
+                6..8 if !flying.is_empty() => {
+                    window.refused(flying.swap_remove(random.usize(..flying.len())), refusal(), now);
+                }
                 8..14 if !flying.is_empty() => {
                     let ticket = flying.swap_remove(random.usize(..flying.len()));
-                    prop_assert!(policy != Policy::HoldAggregate || !held_aggregates.contains(&aggregates[ticket as usize]));
+                    let is_held = held_aggregates.contains(&aggregates[ticket as usize]);
+                    prop_assert!(policy != Policy::HoldAggregate || !is_held);
                     taken.push(ticket);
                     window.acked(ticket, Outcome::Published, now);
                 }

@@ -7,6 +7,7 @@ use tokio_postgres::types::Type;
 
 use super::{
     held::{self, Held},
+    proof,
     record::{Record, Start},
 };
 use crate::{
@@ -15,7 +16,6 @@ use crate::{
         literal,
         name::SlotName,
         outbox_table::OutboxTable,
-        proof,
         scan::{SORT_MEMORY, Scan, Selection},
         server::{Server, Sql},
     },

@@ -4,6 +4,8 @@ pub mod actions;
 pub mod backfill;
 pub mod held;
 pub mod held_admin;
+pub mod held_due;
+pub mod proof;
 pub mod record;
 
 use super::{lock::MIGRATION, server::Sql};

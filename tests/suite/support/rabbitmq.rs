@@ -60,11 +60,17 @@ impl Rabbit {
             (scratch(), unique("node"), [(); 5].map(|()| free_port()));
         let (ca, certificate, key) = (file("ca.crt"), file("server.crt"), file("server.key"));
         let configuration = format!(
-            "max_message_size = {MAX_MESSAGE_BYTES}\nlisteners.ssl.1 = 127.0.0.1:{tls_port}\n\
-             stream.listeners.ssl.1 = 127.0.0.1:{stream_tls_port}\nssl_options.cacertfile = \
-             {ca}\nssl_options.certfile = {certificate}\n\
-             ssl_options.keyfile = {key}\nssl_options.verify = verify_peer\nssl_options.fail_if_no_peer_cert = false\n\
-             auth_mechanisms.1 = PLAIN\nauth_mechanisms.2 = EXTERNAL\nssl_cert_login_from = common_name\n"
+            "max_message_size = {MAX_MESSAGE_BYTES}\n\
+             listeners.ssl.1 = 127.0.0.1:{tls_port}\n\
+             stream.listeners.ssl.1 = 127.0.0.1:{stream_tls_port}\n\
+             ssl_options.cacertfile = {ca}\n\
+             ssl_options.certfile = {certificate}\n\
+             ssl_options.keyfile = {key}\n\
+             ssl_options.verify = verify_peer\n\
+             ssl_options.fail_if_no_peer_cert = false\n\
+             auth_mechanisms.1 = PLAIN\n\
+             auth_mechanisms.2 = EXTERNAL\n\
+             ssl_cert_login_from = common_name\n"
         );
         fs::write(dir.join("extra.conf"), configuration).unwrap();
         let ports = [port, stream_port, dist_port, epmd_port].map(|port| port.to_string());
@@ -122,8 +128,10 @@ impl Rabbit {
     /// A user whose password is `secret`, with the given patterns for what it may declare and write to.
     pub fn add_user(&self, user: &str, vhost: &str, configure: &str, write: &str) {
         self.eval(&format!(
-            r#"rabbit_vhost:add(<<"{vhost}">>, <<"t">>), catch rabbit_auth_backend_internal:add_user(<<"{user}">>, <<"secret">>, <<"t">>),
-               rabbit_auth_backend_internal:set_permissions(<<"{user}">>, <<"{vhost}">>, <<"{configure}">>, <<"{write}">>, <<".*">>, <<"t">>)."#
+            r#"rabbit_vhost:add(<<"{vhost}">>, <<"t">>),
+               catch rabbit_auth_backend_internal:add_user(<<"{user}">>, <<"secret">>, <<"t">>),
+               rabbit_auth_backend_internal:set_permissions(<<"{user}">>, <<"{vhost}">>,
+                   <<"{configure}">>, <<"{write}">>, <<".*">>, <<"t">>)."#
         ));
     }
 

@@ -4,18 +4,20 @@ use std::collections::HashSet;
 
 use tokio_postgres::types::Type;
 
-use super::{
-    literal,
-    outbox_table::{NEXT_TRANSACTION, OutboxTable, row_transaction},
-    server::Sql,
-    state::record::{Phase, Record},
-    table::Leaf,
-};
-use crate::outbox::{
-    Text,
-    failure::{Failure, Result},
-    horizon::{Gap, Partitions, Sample},
-    role::Role,
+use super::record::{Phase, Record};
+use crate::{
+    outbox::{
+        Text,
+        failure::{Failure, Result},
+        horizon::{Gap, Partitions, Sample},
+        role::Role,
+    },
+    postgres::{
+        literal,
+        outbox_table::{NEXT_TRANSACTION, OutboxTable, row_transaction},
+        server::Sql,
+        table::Leaf,
+    },
 };
 
 /// Up to this many doubted rows are listed by id, which is exact. More become a [`Gap`].

@@ -1,0 +1,47 @@
+//! What the checks have found.
+
+use serde::Serialize;
+
+use crate::outbox::failure::{Failure, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Ok,
+    /// Works today, and is a risk.
+    Warning,
+    /// The relay does not deliver, or would not.
+    Fault,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub level: Level,
+    pub detail: String,
+    pub fix: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Findings(pub Vec<Finding>);
+
+impl Findings {
+    pub fn ok(&mut self, check: &'static str, detail: impl Into<String>) {
+        self.0.push(Finding { check, level: Level::Ok, detail: detail.into(), fix: None });
+    }
+
+    pub fn warn(&mut self, check: &'static str, detail: impl Into<String>, fix: impl Into<String>) {
+        self.0.push(Finding { check, level: Level::Warning, detail: detail.into(), fix: Some(fix.into()) });
+    }
+
+    pub fn fault(&mut self, check: &'static str, failure: Failure) {
+        let fix =
+            failure.remedy.unwrap_or_else(|| "check that the server is running, and that the URL names it".into());
+        self.0.push(Finding { check, level: Level::Fault, detail: failure.cause, fix: Some(fix) });
+    }
+
+    /// Notes the result of a check, and hands on its value.
+    pub fn note<T>(&mut self, check: &'static str, result: Result<T>, detail: impl FnOnce(&T) -> String) -> Option<T> {
+        result.inspect(|value| self.ok(check, detail(value))).map_err(|failure| self.fault(check, failure)).ok()
+    }
+}
