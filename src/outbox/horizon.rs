@@ -23,6 +23,7 @@ pub struct Horizon {
 }
 
 /// The partitions that have been examined, by oid, each with the transaction that attached it and its file.
+/// A table without partitions counts as its own, attached by 0.
 pub type Partitions = BTreeMap<u32, (u32, u32)>;
 
 /// Rows that the slot may not have carried. A row that matches by either measure is in doubt, because

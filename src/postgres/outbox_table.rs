@@ -50,7 +50,8 @@ impl OutboxTable {
                 Failure::operator(cause, "name another column with --column aggregate_id=NAME")
             })
         });
-        Ok(Self { row_filter: row_filter.transpose()?, leaves: table.leaves(sql).await?, table, mapping, definition })
+        let leaves = table.leaves(sql, &definition.publication).await?;
+        Ok(Self { row_filter: row_filter.transpose()?, leaves, table, mapping, definition })
     }
 
     pub fn column(&self, role: Role) -> Option<String> {

@@ -32,7 +32,8 @@ pub struct Leaf {
     pub qualified: String,
     /// The transaction that last attached it, or a partition above it. 0 for the table itself.
     pub attached_by: u32,
-    /// It was created as a partition, as were those above it, and has its first file. So it brought no rows.
+    /// No row can have got into it unseen. Either it was created as a partition, as were those above it, and
+    /// has its first file; or the publication names it, and Postgres then does not let it become unlogged.
     pub is_pristine: bool,
     /// Changes when the partition is rewritten, as by SET LOGGED, which gives every row a new transaction id.
     pub file: u32,
@@ -92,7 +93,7 @@ impl Table {
     }
 
     /// Reads only catalogs, so it does not queue behind a lock on the table.
-    pub async fn leaves(&self, sql: &Sql) -> Result<Vec<Leaf>> {
+    pub async fn leaves(&self, sql: &Sql, publication: &str) -> Result<Vec<Leaf>> {
         // ATTACH PARTITION updates the catalog row of every column but the system ones. A column whose row was
         // written by the same command as theirs shows that the table has never been attached that way.
         let query = "
@@ -104,13 +105,17 @@ impl Table {
                        tree.born_attached AND EXISTS (
                            SELECT FROM pg_attribute system JOIN pg_attribute own USING (attrelid)
                            WHERE attrelid = i.inhrelid AND system.attnum = -1 AND own.attnum > 0
-                             AND own.xmin = system.xmin AND own.cmin = system.cmin AND system.xmax = '0')
+                             AND own.xmin = system.xmin AND own.cmin = system.cmin
+                             AND own.xmax = '0' AND system.xmax = '0')
                 FROM pg_inherits i JOIN tree ON tree.oid = i.inhparent)
             SELECT c.oid, format('%s.%I', c.relnamespace::regnamespace, c.relname),
-                   coalesce(tree.attached_by::text::oid, 0), tree.born_attached AND c.relfilenode = c.oid,
+                   coalesce(tree.attached_by::text::oid, 0),
+                   tree.born_attached AND c.relfilenode = c.oid
+                   OR c.oid = $1 AND EXISTS (SELECT FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid
+                                             WHERE prrelid = $1 AND pubname = $2),
                    c.relpersistence = 'p' AND c.relkind = 'r', c.oid <> $1 AND NOT c.relispartition, c.relfilenode
             FROM tree JOIN pg_class c USING (oid) WHERE c.relkind <> 'p'";
-        let rows = sql.query_typed(query, &[(&self.oid, Type::OID)]).await?;
+        let rows = sql.query_typed(query, &[(&self.oid, Type::OID), (&publication, Type::TEXT)]).await?;
         let leaves = rows.iter().map(|row| {
             Ok(Leaf {
                 oid: row.try_get(0)?,

@@ -139,7 +139,7 @@ impl<'a> Keeper<'a> {
         let Session { server, sql, outbox, ledger, has_state, .. } = self.session;
         let fingerprint = within(BRIEF_WRITE, publication::fingerprint(server, sql, outbox)).await?;
         self.record.identity.check_publication(fingerprint.as_deref(), outbox)?;
-        self.leaves = outbox.table.leaves(sql).await?;
+        self.leaves = outbox.table.leaves(sql, &outbox.definition.publication).await?;
         self.leaves.iter().try_for_each(Leaf::check)?;
         if *has_state
             && self.record.phase == Phase::Streaming

@@ -70,10 +70,12 @@ impl Setup<'_> {
         if let Some(record) = record.as_ref().filter(|_| !is_adopted && intent == Intent::Relay) {
             record.check_unmoved(&identity, confirmed)?;
         }
+        // The record as it was, since the new one may be saved only together with its doubts.
+        let mut stored = record.clone();
         let mut record = self.carry_over(record, identity).await?;
         let has_jumped = is_adopted || confirmed > record.ceiling;
         if has_jumped {
-            writers::await_current(self.sql, self.outbox).await?;
+            writers::await_current(self.sql, self.outbox, stored.as_mut()).await?;
         }
         if is_adopted {
             record.phase = Phase::Streaming;
@@ -222,7 +224,7 @@ impl Setup<'_> {
         let (position, begin) = match slot::vacate(self.server, self.sql, self.slot).await? {
             // Its snapshot went with the process that made it. A later one repeats rows, and misses none.
             Some(slot) => {
-                writers::await_current(self.sql, self.outbox).await?;
+                writers::await_current(self.sql, self.outbox, Some(&mut record)).await?;
                 (slot.usable()?, "BEGIN".to_owned())
             }
             None => {

@@ -39,12 +39,12 @@ fn rows_skipped_by_advance_are_not_proven_and_the_skip_outlasts_a_crash() {
         scene.insert_old(1..=1);
         scene.drain(&[]);
         scene.insert(101..=100 + count);
-        let to = scene.wal_end();
+        let (to, saved_slot) = (scene.wal_end(), scene.saved_slot());
         scene.run(&["slot", "advance", "--to", &to, "--yes"]);
-        scene.pg.restart("immediate");
+        scene.crash_back_to(&saved_slot);
         assert!(scene.pg.holds(&format!("{CONFIRMED} < '{to}'")), "the crash should move the slot back");
         scene.insert(20_001..=20_001);
-        assert_eq!(scene.json(&["status"])["pending_messages"], 1);
+        assert_eq!(scene.status()["pending_messages"], 1);
         scene.drain(&[]);
         scene.expect_once([1, 20_001]);
         assert_eq!(scene.prune(&[]), (101..=100 + count).collect::<Vec<_>>());
@@ -114,7 +114,7 @@ fn rows_of_a_partition_attached_with_its_data_are_not_proven() {
 #[test]
 fn the_horizon_freezes_when_the_table_leaves_the_publication_between_two_checks() {
     let scene = Scene::new();
-    let relay = scene.relay(&[]);
+    let mut relay = scene.relay(&[]);
     scene.insert(1..=1);
     scene.wait_until_proven();
     scene.pg.run(&format!(
@@ -122,9 +122,12 @@ fn the_horizon_freezes_when_the_table_leaves_the_publication_between_two_checks(
                            ALTER PUBLICATION orders_outbox ADD TABLE outbox_messages",
         insert(2..=2)
     ));
-    scene.wait_until_confirmed();
+    let passed = format!("{CONFIRMED} >= '{}'", scene.wal_end());
+    wait_for("the relay to pass the row, or to notice first", || scene.pg.holds(&passed) || !relay.is_running());
     // A stop stores a last horizon, unless it notices.
-    relay.signal(process::Signal::TERM);
+    if relay.is_running() {
+        relay.signal(process::Signal::TERM);
+    }
     relay.fails(&LOST);
     assert_eq!(scene.prune(&["--include-unproven"]), [2]);
 }
@@ -250,6 +253,28 @@ fn rows_written_while_a_partition_was_unlogged_are_not_proven() {
 }
 
 #[test]
+fn rows_written_while_the_table_was_unlogged_are_not_proven_and_other_rewrites_cost_nothing() {
+    // Postgres lets a table become unlogged unless a publication names it.
+    for (tables, unlogged, left) in [("ALL TABLES", true, &[2][..]), ("TABLE outbox_messages", false, &[])] {
+        let scene = Scene::new();
+        scene.pg.run(&format!("CREATE PUBLICATION orders_outbox FOR {tables}"));
+        scene.insert(1..=1);
+        scene.drain(&[]);
+        if unlogged {
+            assert_eq!(scene.prune(&[]), [0; 0]);
+            scene.pg.run("ALTER TABLE outbox_messages SET UNLOGGED");
+            scene.insert(2..=2);
+            scene.pg.run("ALTER TABLE outbox_messages SET LOGGED");
+        } else {
+            scene.pg.run("ALTER TABLE outbox_messages ALTER attempt_count TYPE bigint");
+        }
+        assert_eq!(scene.relay(&[]).stop().contains("rewritten"), unlogged);
+        scene.drain(&[]);
+        assert_eq!(scene.prune(&[]), left);
+    }
+}
+
+#[test]
 fn a_row_that_the_backfill_left_out_as_failed_is_not_proven_when_its_status_changes() {
     let scene = Scene::new();
     scene.insert_with(1..=1, &[("status", "'failed'")]);
@@ -280,7 +305,7 @@ fn the_mark_of_another_slots_relay_does_not_hide_a_row_from_a_reset() {
     scene.drain(&["--slot", "marker", "--mark-published"]);
     scene.expect_once(1..=2);
     scene.run(&["slot", "reset", "--yes"]);
-    assert!(scene.json(&["status"])["oldest_pending_seconds"].as_f64() > Some(0.0));
+    assert!(scene.status()["oldest_pending_seconds"].as_f64() > Some(0.0));
     scene.drain(&[]);
     scene.expect_once(1..=2);
 }

@@ -66,7 +66,7 @@ pub async fn run(global: &Global, Args { to, consent, outbox }: Args) -> Result<
         return Ok(());
     }
 
-    writers::await_current(sql, &outbox).await?;
+    writers::await_current(sql, &outbox, None).await?;
     let _lock = target.seize().await?;
     let mut replication = Replication::connect(&target.server).await?;
     let (mut record, confirmed) =

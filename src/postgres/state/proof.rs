@@ -60,27 +60,26 @@ pub fn is_proven(record: &Record, outbox: &OutboxTable) -> String {
             row_transaction()
         ));
     }
-    if outbox.table.is_partitioned {
-        let examined = outbox.leaves.iter().filter(|leaf| is_examined(record, leaf)).map(|leaf| leaf.oid.to_string());
-        conditions.push(format!("t.tableoid = ANY('{{{}}}'::oid[])", examined.collect::<Vec<_>>().join(",")));
-    }
+    let examined = outbox.leaves.iter().filter(|leaf| is_examined(record, leaf)).map(|leaf| leaf.oid.to_string());
+    conditions.push(format!("t.tableoid = ANY('{{{}}}'::oid[])", examined.collect::<Vec<_>>().join(",")));
     let (slot, id) = (literal(&record.slot), outbox.id_text());
     conditions.push(format!("NOT EXISTS (SELECT FROM outbox_cdc.doubted d WHERE d.slot = {slot} AND d.id = {id})"));
     format!("({})", conditions.join(" AND "))
 }
 
 fn is_examined(record: &Record, leaf: &Leaf) -> bool {
-    leaf.attached_by == 0 || record.horizon.partitions.get(&leaf.oid) == Some(&(leaf.attached_by, leaf.file))
+    (leaf.attached_by == 0 && leaf.is_pristine)
+        || record.horizon.partitions.get(&leaf.oid) == Some(&(leaf.attached_by, leaf.file))
 }
 
 pub fn partitions(leaves: &[Leaf]) -> Partitions {
-    leaves.iter().filter(|leaf| leaf.attached_by != 0).map(|leaf| (leaf.oid, (leaf.attached_by, leaf.file))).collect()
+    leaves.iter().map(|leaf| (leaf.oid, (leaf.attached_by, leaf.file))).collect()
 }
 
 /// Records that the slot has jumped: any row that is not behind the horizon may never have been carried.
 /// Those that it does carry are cleared as they are delivered. The caller saves the record.
 pub async fn doubt_unproven(sql: &Sql, record: &mut Record, outbox: &OutboxTable) -> Result<()> {
-    doubt(sql, record, outbox, None, &format!("NOT {}", is_behind(record))).await?;
+    doubt(sql, record, outbox, None, record.horizon.below).await?;
     // A backfill that is under way no longer answers for every row.
     if let Phase::Backfill { covers, .. } = &mut record.phase {
         *covers = None;
@@ -107,12 +106,8 @@ pub async fn examine_partitions(
         let is_known =
             record.horizon.partitions.get(&leaf.oid).is_some_and(|(attached_by, _)| *attached_by == leaf.attached_by);
         // No narrower test is safe: a savepoint or an UPDATE gives a row an id of its own.
-        let suspects = if is_known { format!("NOT {}", is_behind(record)) } else { "true".into() };
-        // The bounds let Postgres skip the other partitions, which the oid alone would not.
-        let bounds: Option<String> =
-            sql.query_one_scalar("SELECT pg_get_partition_constraintdef($1)", &[&leaf.oid]).await?;
-        let condition = format!("t.tableoid = {} AND {} AND {suspects}", leaf.oid, bounds.as_deref().unwrap_or("true"));
-        if doubt(sql, record, outbox, Some(leaf.oid), &condition).await? {
+        let from = if is_known { record.horizon.below } else { 0 };
+        if doubt(sql, record, outbox, Some(leaf.oid), from).await? {
             brought_rows.push(leaf.qualified.clone());
         }
     }
@@ -121,14 +116,23 @@ pub async fn examine_partitions(
     Ok(brought_rows)
 }
 
+/// Doubts the rows of the transaction `from` and later ones. Returns whether there are any.
 async fn doubt(
     sql: &Sql,
     record: &mut Record,
     outbox: &OutboxTable,
     partition: Option<u32>,
-    condition: &str,
+    from: u64,
 ) -> Result<bool> {
-    let rows = format!("FROM {} t WHERE {condition} AND {}", outbox.table.qualified, outbox.in_shard());
+    let mut rows = format!("FROM {} t WHERE {}", outbox.table.qualified, outbox.in_shard());
+    if from > 0 {
+        rows += &format!(" AND {} >= {from}", row_transaction());
+    }
+    if let Some(oid) = partition {
+        // The bounds let Postgres skip the other partitions, which the oid alone would not.
+        let bounds: Option<String> = sql.query_one_scalar("SELECT pg_get_partition_constraintdef($1)", &[&oid]).await?;
+        rows += &format!(" AND t.tableoid = {oid} AND {}", bounds.as_deref().unwrap_or("true"));
+    }
     let readable = "SELECT has_table_privilege($1::oid, 'SELECT') AND NOT row_security_active($1::oid)";
     let is_readable: bool = sql.query_one_scalar(readable, &[&outbox.table.oid]).await?;
     if is_readable {
@@ -145,7 +149,6 @@ async fn doubt(
             return Ok(count > 0);
         }
     }
-    let from = if partition.is_some() { 0 } else { record.horizon.below };
     let times = match outbox.column(Role::CreatedAt) {
         None => "NULL::text, NULL::text".into(),
         // Everything so far is in doubt, which takes no scan of what may be a very large table.

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    net::TcpListener,
+    net::TcpStream,
     os::unix::{fs::PermissionsExt, process::CommandExt},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
@@ -45,7 +45,8 @@ pub fn free_port() -> u16 {
     let candidates = std::iter::repeat_with(|| {
         10_000 + (std::process::id() * 1_009 + NEXT.fetch_add(1, Ordering::Relaxed)) % 15_000
     });
-    candidates.map(|port| port as u16).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+    // Not by binding it: a child that another thread is just starting would inherit the listener for a moment.
+    candidates.map(|port| port as u16).find(|port| TcpStream::connect(("127.0.0.1", *port)).is_err()).unwrap()
 }
 
 pub fn signal(pid: u32, signal: Signal) {

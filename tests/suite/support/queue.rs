@@ -165,7 +165,7 @@ impl Queue {
         taken.map(|message| message.delivery.into())
     }
 
-    /// Takes at least what the queue holds now.
+    /// Takes at least what the queue holds now, or nothing: a busy quorum queue says that it is empty.
     pub fn take_all(&self, mut each: impl FnMut(Received)) {
         self.on_channel(async |channel| {
             let mut left = self.count(channel).await?;

@@ -19,6 +19,7 @@ pub const PARTITIONED: &str = "
     ALTER TABLE outbox_messages RENAME TO plain;
     CREATE TABLE outbox_messages (LIKE plain INCLUDING DEFAULTS) PARTITION BY RANGE (created_at);
     CREATE TABLE current_rows PARTITION OF outbox_messages FOR VALUES FROM ('2021-01-01') TO ('2200-01-01')";
+const SLOT_FILE: &str = "data/pg_replslot/orders_outbox/state";
 pub const LOST: [&str; 1] = ["outbox-cdc slot reset"];
 
 pub fn id(number: u64) -> String {
@@ -140,6 +141,41 @@ impl Scene {
     #[track_caller]
     pub fn json(&self, arguments: &[&str]) -> Value {
         serde_json::from_str(&self.run(&[arguments, &["--json"]].concat())).unwrap()
+    }
+
+    /// `status`, asked again until it has had the time to count everything.
+    #[track_caller]
+    pub fn status(&self) -> Value {
+        let mut status = Value::Null;
+        wait_for("an exact count", || {
+            status = self.json(&["status"]);
+            status["pending_is_lower_bound"] == false
+        });
+        status
+    }
+
+    /// Waits until the relay has recorded that it is stuck on the message.
+    #[track_caller]
+    pub fn wait_until_stuck_on(&self, id: &str) {
+        self.pg.wait_until(&format!("EXISTS (SELECT FROM outbox_cdc.slots WHERE blocker->>'message_id' = '{id}')"));
+    }
+
+    #[track_caller]
+    pub fn hold(&self, id: &str) {
+        self.wait_until_stuck_on(id);
+        self.run(&["held", "add", id]);
+    }
+
+    /// The slot as it is on disk, for [`Self::crash_back_to`].
+    pub fn saved_slot(&self) -> Vec<u8> {
+        fs::read(self.pg.dir.join(SLOT_FILE)).unwrap()
+    }
+
+    /// Crashes Postgres as if it had not saved the slot since, which it does only now and then.
+    pub fn crash_back_to(&mut self, saved_slot: &[u8]) {
+        self.pg.stop("immediate");
+        fs::write(self.pg.dir.join(SLOT_FILE), saved_slot).unwrap();
+        self.pg.resume();
     }
 
     /// Delivers what is committed, with a relay that then exits.
