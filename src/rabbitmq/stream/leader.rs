@@ -13,37 +13,48 @@ use crate::{
 /// A load balancer that chooses at random among three nodes misses the leader this often once in 3,000 times.
 const ATTEMPTS: usize = 20;
 
-pub struct Reached {
-    pub connection: Connection,
-    /// Otherwise the node forwards to the leader.
-    pub is_leader: bool,
+#[derive(PartialEq, Eq)]
+pub struct Leader {
+    host: String,
+    port: u32,
+    /// Nodes that all advertise their load balancer cannot be told apart.
+    has_own_address: bool,
 }
 
-/// Asks the first of `nodes` who leads. Then it tries the address that the leader advertises, and all of
-/// `nodes` in turn, again and again in case one is a load balancer.
-pub async fn connect(nodes: &[Endpoint], client_name: &str, stream: &str) -> Result<Reached> {
-    let mut connection = Connection::open(&nodes[0], client_name).await?;
-    let metadata: MetadataResponse = connection.call(MetadataCommand::new(CORRELATION, vec![stream.into()])).await?;
-    let described =
-        metadata.stream_metadata.first().ok_or_else(|| Failure::retry("the broker does not describe the stream"))?;
-    check(&described.code)?;
-    let leader = metadata.brokers.iter().find(|broker| broker.reference == described.leader_reference);
-    let leader = leader.ok_or_else(|| Failure::retry(format!("the stream {stream} has no leader")))?;
-    // Nodes that all advertise their load balancer cannot be told apart.
-    if metadata.brokers.iter().filter(|broker| (&broker.host, broker.port) == (&leader.host, leader.port)).count() > 1 {
-        return Ok(Reached { connection, is_leader: false });
+impl Leader {
+    pub async fn find(connection: &mut Connection, stream: &str) -> Result<Self> {
+        let answer: MetadataResponse = connection.call(MetadataCommand::new(CORRELATION, vec![stream.into()])).await?;
+        let described =
+            answer.stream_metadata.first().ok_or_else(|| Failure::retry("the broker does not describe the stream"))?;
+        check(&described.code)?;
+        let leader = answer.brokers.iter().find(|broker| broker.reference == described.leader_reference);
+        let leader = leader.ok_or_else(|| Failure::retry(format!("the stream {stream} has no leader")))?;
+        let namesakes = answer.brokers.iter().filter(|other| (&other.host, other.port) == (&leader.host, leader.port));
+        Ok(Self { host: leader.host.clone(), port: leader.port, has_own_address: namesakes.count() == 1 })
     }
 
-    let is_leader = |connection: &Connection| connection.advertised == (leader.host.clone(), leader.port.to_string());
-    let advertised = Endpoint { host: leader.host.clone(), port: leader.port as u16, ..nodes[0].clone() };
-    let mut addresses: VecDeque<&Endpoint> = std::iter::once(&advertised).chain(nodes).collect();
-    for _ in 0..ATTEMPTS {
-        let Some(address) = addresses.pop_front().filter(|_| !is_leader(&connection)) else { break };
-        let connect_timeout = address.connect_timeout / 4;
-        if let Ok(another) = Connection::open(&Endpoint { connect_timeout, ..address.clone() }, client_name).await {
-            tokio::time::timeout(connect_timeout, std::mem::replace(&mut connection, another).close()).await.ok();
-            addresses.push_back(address);
+    /// Otherwise that node may be one that forwards to the leader.
+    pub fn is_on(&self, connection: &Connection) -> bool {
+        self.has_own_address && connection.advertised == (self.host.clone(), self.port.to_string())
+    }
+
+    /// Swaps the connection for one to the leader, if there is a way. It tries the advertised address, and
+    /// each of `nodes` again and again, in case one is a load balancer.
+    pub async fn reach(&self, connection: &mut Connection, nodes: &[Endpoint], client_name: &str) {
+        let advertised = Endpoint { host: self.host.clone(), port: self.port as u16, ..nodes[0].clone() };
+        let mut addresses: VecDeque<_> = std::iter::once(&advertised).chain(nodes).map(|node| (node, false)).collect();
+        for _ in 0..ATTEMPTS {
+            let is_searching = self.has_own_address && !self.is_on(connection);
+            let Some((address, has_failed)) = addresses.pop_front().filter(|_| is_searching) else { return };
+            let connect_timeout = address.connect_timeout / 4;
+            match Connection::open(&Endpoint { connect_timeout, ..address.clone() }, client_name).await {
+                Ok(another) => {
+                    tokio::time::timeout(connect_timeout, std::mem::replace(connection, another).close()).await.ok();
+                    addresses.push_back((address, has_failed));
+                }
+                // One more chance, for a node that was only slow.
+                Err(_) => addresses.extend((!has_failed).then_some((address, true))),
+            }
         }
     }
-    Ok(Reached { is_leader: is_leader(&connection), connection })
 }

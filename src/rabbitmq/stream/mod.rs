@@ -22,7 +22,7 @@ use rabbitmq_stream_protocol::{
 
 use self::{
     connection::{CORRELATION, Connection, check},
-    leader::Reached,
+    leader::Leader,
 };
 use super::{Event, endpoint::Endpoint};
 use crate::{
@@ -143,18 +143,24 @@ async fn last_stored(connection: &mut Connection, producer: &str, stream: &str) 
 
 impl Partition {
     async fn open(nodes: &[Endpoint], client_name: &str, stream: String, producer: Option<&str>) -> Result<Self> {
-        let Reached { mut connection, is_leader } = leader::connect(nodes, client_name, &stream).await?;
+        let mut connection = Connection::open(&nodes[0], client_name).await?;
+        let leader = Leader::find(&mut connection, &stream).await?;
+        leader.reach(&mut connection, nodes, client_name).await;
         // A node that forwards can drop messages and pass on later ones, when its link to the leader breaks
         // for a moment. Under a producer's name the dropped ones would then be discarded as duplicates.
-        if producer.is_some() && !is_leader {
+        let name = producer.filter(|_| leader.is_on(&connection));
+        let declare = DeclarePublisherCommand::new(CORRELATION, PUBLISHER, name.map(String::from), stream.clone());
+        check(connection.call::<GenericResponse>(declare).await?.code())?;
+        // From here on the broker reports a move itself.
+        if Leader::find(&mut connection, &stream).await? != leader {
+            return Err(Failure::retry(format!("the leader of {stream} has just moved")));
+        }
+        if name != producer {
             tracing::warn!(
                 "the leader of {stream} is out of reach, so a crash or a lost connection can repeat messages. \
                  Fix: list every node in --stream-url, or give each its own stream.advertised_host"
             );
         }
-        let name = producer.filter(|_| is_leader).map(String::from);
-        let declare = DeclarePublisherCommand::new(CORRELATION, PUBLISHER, name, stream.clone());
-        check(connection.call::<GenericResponse>(declare).await?.code())?;
         let last_stored = match producer {
             Some(producer) => last_stored(&mut connection, producer, &stream).await?,
             None => 0,
