@@ -57,6 +57,11 @@ impl<'a> Target<'a> {
         ))
     }
 
+    /// For a command that only looks, and must answer while a migration has the table locked.
+    pub async fn limit_lock_waits(&self) -> Result<()> {
+        Ok(self.sql.batch_execute("SET lock_timeout = '1s'").await?)
+    }
+
     pub fn definition(&self, flags: &flags::Outbox) -> Definition {
         flags.over(self.stored_definition())
     }

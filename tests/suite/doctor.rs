@@ -93,11 +93,21 @@ fn privileges_the_table_and_the_publication_are_checked() {
 }
 
 #[test]
+fn doctor_and_status_answer_while_the_table_is_locked() {
+    let scene = Scene::new();
+    scene.run(&["init"]);
+    let mut migration = scene.pg.connect();
+    migration.batch_execute("BEGIN; LOCK outbox_messages").unwrap();
+    finds(&scene, &[], "fault", "privileges", "has the table locked");
+    assert_mentions(&scene.run(&["status"]), &["none attached", "behind"]);
+}
+
+#[test]
 fn the_slot_delivery_and_failover_readiness_are_checked() {
     let scene = Scene::new();
     let relay = scene.relay(&["--no-failover", "--max-attempts", "1"]);
     scene.insert_unroutable(1..=2);
-    wait_for("the blocker", || scene.json(&["status"])["blocker"]["message_id"] == id(1));
+    scene.wait_until_stuck_on(&id(1));
     finds(&scene, &[], "fault", "delivery", &id(1));
     scene.run(&["held", "add", &id(1)]);
     finds(&scene, &[], "warning", "held", "out of attempts");

@@ -26,6 +26,7 @@ use crate::{
 
 pub async fn examine(findings: &mut Findings, target: &Target<'_>, flags: &flags::Outbox) -> Result<()> {
     let Target { server, sql, .. } = target;
+    target.limit_lock_waits().await?;
     encryption(findings, target).await?;
     findings.note("wal_level", slot::check_wal_level(sql).await, |()| "logical".into());
     let is_running = lock::owner(sql, target.name).await?.is_some();

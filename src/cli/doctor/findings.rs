@@ -35,8 +35,10 @@ impl Findings {
     }
 
     pub fn fault(&mut self, check: &'static str, failure: Failure) {
-        let fix =
-            failure.remedy.unwrap_or_else(|| "check that the server is running, and that the URL names it".into());
+        let fix = failure.remedy.unwrap_or_else(|| match failure.sqlstate.as_deref() {
+            Some("55P03") => "another session has the table locked; find it in pg_locks, and let it end".into(),
+            _ => "check that the server is running, and that the URL names it".into(),
+        });
         self.0.push(Finding { check, level: Level::Fault, detail: failure.cause, fix: Some(fix) });
     }
 

@@ -52,6 +52,7 @@ pub struct Status {
 impl Status {
     pub async fn read(global: &Global, flags: &flags::Outbox, counting_time: Duration) -> Result<Self> {
         let target = Target::known(global).await?;
+        target.limit_lock_waits().await?;
         let (slot, record) = (target.slot.as_ref(), target.record.as_ref());
         let owner = lock::owner(&target.sql, target.name).await?;
         let mut status = Self {
@@ -89,7 +90,7 @@ impl Status {
                 format!("process {pid}, which is no relay, is reading the slot"),
                 "stop it",
             ));
-        } else if !status.active && status.pending_messages != Some(0) {
+        } else if !status.active && (status.pending_messages != Some(0) || status.pending_is_lower_bound) {
             status.blocker.get_or_insert(Blocker::new(
                 "no relay is running",
                 format!("start `{}`", target.definition(flags).command_line(target.name)),

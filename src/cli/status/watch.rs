@@ -92,7 +92,9 @@ fn rate(earlier: &Reading, later: &Reading) -> f64 {
 fn seconds_to_drain(earlier: &Reading, now: &Reading) -> Option<f64> {
     let (before, left) = earlier.pending.zip(now.pending).unwrap_or((earlier.lag_bytes, now.lag_bytes));
     match before.saturating_sub(left) {
-        _ if left == 0 || now.pending == Some(0) => Some(0.0),
+        _ if now.pending == Some(0) => Some(0.0),
+        // A slot that is lost has no lag either.
+        _ if left == 0 => None,
         0 => None,
         shrunk => Some(left as f64 / shrunk as f64 * (now.at - earlier.at).as_secs_f64()),
     }
