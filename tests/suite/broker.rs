@@ -2,7 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use crate::support::{process::unique, proxy::Mode, rabbitmq::MAX_MESSAGE_BYTES, *};
+use crate::support::{
+    process::{Signal, unique},
+    proxy::Mode,
+    rabbitmq::MAX_MESSAGE_BYTES,
+    *,
+};
 
 #[test]
 fn a_message_with_no_queue_is_kept_named_and_delivered_once_bound() {
@@ -34,6 +39,7 @@ fn a_return_among_many_in_flight_is_pinned_on_the_right_message() {
     scene.insert_with(1..=400, &[("aggregate_id", "CASE n WHEN 200 THEN 'bad' ELSE 'good' END")]);
     relay.wait_for_metric("messages_retried_total", |count| count >= 4.0);
     assert!(relay.log().lines().filter(|line| line.contains("refused")).all(|line| line.contains(&id(200))));
+    wait_for("those before it", || scene.arrived().len() >= 199);
     let before = scene.arrived();
     assert_eq!(
         checker::check(&(1..=400).filter(|n| *n != 200).take(before.len()).collect::<Vec<_>>(), &before, Order::Commit),
@@ -42,6 +48,7 @@ fn a_return_among_many_in_flight_is_pinned_on_the_right_message() {
 
     scene.queue.bind(&scene.exchange, "bad");
     scene.wait_until_confirmed();
+    wait_for("it and those behind it", || scene.arrived().len() > before.len() + 200);
     let arrived = scene.arrived();
     assert_eq!(arrived[before.len()..], (200..=400).collect::<Vec<_>>());
     println!("{} overtook the refused message, and each came once more", before.len() - 199);
@@ -108,9 +115,15 @@ fn a_killed_broker_loses_nothing_from_a_classic_or_a_quorum_queue() {
     let rabbit = Rabbit::private();
     let scenes = ["classic", "quorum"].map(|kind| Scene::on(Postgres::start(&[]), rabbit.clone(), kind));
     rabbit.save_declarations();
-    let relays = scenes.each_ref().map(|scene| scene.relay(&["--max-in-flight", "20"]));
-    scenes.iter().for_each(|scene| scene.insert(1..=20_000));
-    relays.iter().for_each(|relay| relay.wait_for_metric("messages_published_total", |count| count > 200.0));
+    let relays = scenes.each_ref().map(|scene| {
+        let relay = scene.relay(&["--max-in-flight", "20"]);
+        scene.insert(1..=20_000);
+        relay.wait_for_metric("messages_published_total", |count| count > 200.0);
+        // Or the first could finish before the second has begun.
+        relay.signal(Signal::STOP);
+        relay
+    });
+    relays.iter().for_each(|relay| relay.signal(Signal::CONT));
     rabbit.kill();
     assert!(relays.iter().all(|relay| relay.metric("messages_published_total") < 20_000.0));
     rabbit.resume();
@@ -146,7 +159,7 @@ fn a_long_alarm_is_reported_and_holds_up_neither_postgres_nor_a_shutdown() {
     relay.wait_for_log("blocked publishing");
     relay.wait_for_log("closing the replication connection");
     scene.pg.wait_until("NOT EXISTS (SELECT FROM pg_stat_replication)");
-    let status = scene.json(&["status"]);
+    let status = scene.status();
     assert!(
         status["active"] == true
             && status["pending_messages"] == 100
@@ -224,7 +237,7 @@ fn a_message_that_amqp_cannot_carry_is_named_without_a_connection_loop() {
         );
         let culprit = if value.0 == "outbox_id" { long_id.clone() } else { id(number + 1) };
         wait_for(cause, || relay.log().lines().any(|line| line.contains(cause) && line.contains(&culprit)));
-        scene.run(&["held", "add", &culprit]);
+        scene.hold(&culprit);
         scene.expect([number, number + 2]);
         scene.run(&["held", "discard", "--all", "--yes"]);
     }

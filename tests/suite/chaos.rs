@@ -38,7 +38,7 @@ struct Chaos<'a> {
     relays: Vec<Vec<String>>,
     /// Whether some messages have a route that comes and goes, and delivered rows are pruned meanwhile.
     holds: bool,
-    /// The rows that were gone after each prune.
+    /// The rows that each prune took.
     pruned: Vec<Vec<u64>>,
     /// Finds the node to kill.
     victim: &'a dyn Fn(&mut Rng) -> usize,
@@ -192,11 +192,11 @@ impl Chaos<'_> {
 
     /// Prunes, and leaves a mark in the queue, before which every row that is gone must turn out to be.
     fn prune(&mut self) {
+        let before = self.scene.rows();
         self.scene.run(&["prune", "--older-than", "0s", "--yes", "--database-url", &self.scene.pg.url()]);
         self.scene.queue.mark(&id(FIRST_MARK + self.pruned.len() as u64));
-        let committed = self.scene.committed();
         let left: HashSet<u64> = self.scene.rows().into_iter().collect();
-        self.pruned.push(committed.into_iter().filter(|number| !left.contains(number)).collect());
+        self.pruned.push(before.into_iter().filter(|number| !left.contains(number)).collect());
     }
 
     /// Takes the marks out of what arrived, checking each.
@@ -233,9 +233,12 @@ fn into_a_queue(mut scene: Scene, relays: Vec<Vec<String>>, holds: bool, order: 
         Chaos { scene: &mut scene, nodes: &nodes, proxies, relays, holds, pruned: Vec::new(), victim: &|_| 0 };
     let (committed, mut arrived, mut routes) = (chaos.run(), Vec::new(), HashSet::new());
     // Only now, and in one go: a consumer that comes and goes has its own redeliveries.
-    chaos.scene.queue.take_all(|message| {
-        arrived.push(message.number());
-        routes.insert((message.number() % AGGREGATES, message.routing_key));
+    wait_for("the queue to answer", || {
+        chaos.scene.queue.take_all(|message| {
+            arrived.push(message.number());
+            routes.insert((message.number() % AGGREGATES, message.routing_key));
+        });
+        !arrived.is_empty()
     });
     chaos.check_marks(&mut arrived);
     report(&committed, &arrived, order);

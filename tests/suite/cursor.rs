@@ -43,9 +43,9 @@ fn of_two_commits_back_to_back_only_the_unconfirmed_one_comes_after_a_kill() {
     second.batch_execute(&format!("BEGIN; {}", insert_with(2..=2, &[("event_type", "'other.thing'")]))).unwrap();
     // With nothing between the two commit records, the first one's end is the second one's start.
     first.batch_execute("COMMIT").unwrap();
-    let between = scene.wal_end();
     second.batch_execute("COMMIT").unwrap();
-    scene.pg.wait_until(&format!("{CONFIRMED} >= '{between}'"));
+    scene.pg.wait_until("(SELECT delivered = 1 FROM outbox_cdc.slots)");
+    scene.wait_for_feedback();
     relay.kill();
     scene.bind_the_rest();
     scene.drain(&[]);

@@ -171,6 +171,7 @@ fn held_add_frees_a_waiting_relay_and_the_message_is_still_delivered() {
     scene.insert(2..=20);
     scene.spawn(&["held", "add", &id(1)]).fails(&["no relay is running"]);
     let _relay = scene.relay(&[]);
+    scene.wait_until_stuck_on(&id(1));
     scene.spawn(&["held", "add", &id(2)]).fails(&["is waiting on", &id(1)]);
     scene.run(&["held", "add", &id(1)]);
     scene.expect_once(2..=20);

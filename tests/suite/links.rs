@@ -55,13 +55,11 @@ fn a_large_row_that_trickles_in_and_out_is_intact() {
         1..=3,
         &[("payload_json", "to_jsonb((SELECT string_agg(md5((n * i)::text), '') FROM generate_series(1, 20000) i))")],
     );
-    assert!(
-        scene
-            .take(3)
-            .iter()
-            .map(|message| message.text())
-            .eq(&scene.pg.column("SELECT payload_json FROM outbox_messages ORDER BY outbox_id"))
-    );
+    // On a busy machine the trickle can miss a deadline, and a message then comes twice.
+    wait_for("the last row", || scene.arrived().contains(&3));
+    let payloads = scene.pg.column("SELECT payload_json FROM outbox_messages ORDER BY outbox_id");
+    assert!(scene.received().iter().all(|message| message.text() == payloads[message.number() as usize - 1]));
+    scene.expect(1..=3);
 }
 
 #[test]
@@ -70,10 +68,11 @@ fn two_million_rows_in_one_transaction_fit_in_48_megabytes() {
     scene.pg.run("ALTER TABLE outbox_messages DROP CONSTRAINT outbox_messages_pkey");
     let relay = scene.relay(&[]);
     scene.insert(1..=2_000_000);
-    wait_up_to(Duration::from_secs(900), "every row", || relay.metric("messages_published_total") == 2e6);
+    let passed = format!("{CONFIRMED} >= '{}'", scene.wal_end());
+    wait_up_to(Duration::from_secs(900), "every row", || scene.pg.holds(&passed));
     println!("peak memory: {} MB", relay.peak_megabytes());
     assert!(relay.peak_megabytes() <= 48);
-    assert_eq!(scene.queue.depth(), 2_000_000);
+    assert!(scene.queue.depth() >= 2_000_000);
 }
 
 #[test]

@@ -17,7 +17,8 @@ fn the_metrics_follow_a_stall_and_its_end() {
     scene.insert_unroutable(6..=8);
     relay.wait_for_metric("oldest_pending_age_seconds", |age| age > 2.0);
     relay.wait_for_metric("slot_lag_bytes", |bytes| bytes > 0.0);
-    assert!(relay.metric("messages_refused_total unroutable") > 1.0 && relay.metric("messages_retried_total") > 0.0);
+    relay.wait_for_metric("messages_refused_total unroutable", |count| count > 1.0);
+    assert!(relay.metric("messages_retried_total") > 0.0);
     assert!(relay.metric("pending_messages") == 3.0 && relay.metric("slot_retained_wal_bytes") > 0.0);
     assert!(!relay.get("/metrics").1.contains("other.thing"));
 

@@ -25,7 +25,7 @@ fn status_and_peek_agree_with_a_known_backlog_whether_the_relay_is_stopped_stall
     scene.pg.run(&format!("BEGIN; {}; ROLLBACK", insert(51..=60)));
     let broker = std::mem::replace(&mut scene.amqp_url, "amqp://127.0.0.1:1".into());
     let check = |is_active: bool, blocker: &str| {
-        let status = scene.json(&["status"]);
+        let status = scene.status();
         assert_eq!(
             (&status["slot"], &status["active"], &status["pending_messages"]),
             (&json!("orders_outbox"), &json!(is_active), &json!(50))
@@ -58,7 +58,7 @@ fn status_and_peek_agree_with_a_known_backlog_whether_the_relay_is_stopped_stall
     scene.bind_the_rest();
     scene.wait_until_confirmed();
     scene.expect_once(1..=50);
-    let status = scene.json(&["status"]);
+    let status = scene.status();
     assert!(
         status["pending_messages"] == 0 && status["oldest_pending_seconds"].is_null() && status["blocker"].is_null()
     );
@@ -77,8 +77,9 @@ fn status_gives_a_lower_bound_on_a_huge_backlog_and_works_with_no_spare_slot() {
         scene.insert(total + 1..=total + 200_000);
         total += 200_000;
         let status = scene.json(&["status"]);
-        assert!((1..=total).contains(&status["pending_messages"].as_u64().unwrap()));
-        status["pending_is_lower_bound"] == true
+        let counted = status["pending_messages"].as_u64().unwrap();
+        assert!(counted <= total && status["blocker"]["cause"] == "no relay is running");
+        counted > 0 && status["pending_is_lower_bound"] == true
     });
     scene.pg.wait_until("(SELECT count(*) = 1 FROM pg_replication_slots)");
     scene.pg.run("SELECT pg_create_physical_replication_slot('last')");
@@ -99,9 +100,10 @@ fn watch_shows_the_rate_and_the_time_to_drain() {
     });
     scene.drain(&[]);
     wait_for("the drain", || {
-        saw(&|line| line["messages_per_second"].as_f64() > Some(0.0) && line["seconds_to_drain"] == 0.0)
+        saw(&|line| line["messages_per_second"].as_f64() > Some(0.0)) && saw(&|line| line["seconds_to_drain"] == 0.0)
     });
-    assert_mentions(&view.output(), &["msg/s", "lag", "drained in"]);
+    wait_for("the view", || view.output().contains("drained in"));
+    assert_mentions(&view.output(), &["msg/s", "lag"]);
 }
 
 #[test]

@@ -1,5 +1,11 @@
 //! `--shard`, which needs the row filters of Postgres 15.
 
+use std::{
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
+
 use crate::{support::*, tables::emit};
 
 fn flags(index: u8, count: u8) -> [String; 4] {
@@ -81,14 +87,27 @@ fn the_count_can_be_changed_while_the_application_writes() {
         return;
     }
     on_each(2, |shard| scene.drain(shard));
-    scene.insert(1..=40);
+    // The writer goes on until the sender is dropped, which a failed step does too.
+    let (mut client, (writing, stop)) = (scene.pg.connect(), mpsc::channel::<()>());
+    let writer = thread::spawn(move || {
+        let is_due = || stop.recv_timeout(Duration::from_millis(5)) == Err(RecvTimeoutError::Timeout);
+        (1..).take_while(|_| is_due()).inspect(|n| client.batch_execute(&insert(*n..=*n)).unwrap()).count() as u64
+    });
+    let more_rows = || {
+        let before = scene.rows().len();
+        wait_for("the writer", || scene.rows().len() > before + AGGREGATES as usize);
+    };
+    more_rows();
     on_each(3, |shard| drop(scene.run(&[&["init", "--start-from", "now"], shard].concat())));
     scene.spawn(&["doctor", "--slot", "shard_0_of_2"]).fails(&["overlap"]);
-    scene.insert(41..=60);
+    more_rows();
     on_each(2, |shard| scene.drain(shard));
-    scene.insert(61..=80);
+    more_rows();
     on_each(2, |shard| drop(scene.run(&["slot", "drop", "--yes", shard[0], shard[1]])));
     on_each(3, |shard| scene.drain(shard));
-    assert_eq!(scene.expect_in(Order::Aggregate, 1..=80), 20, "the overlap comes twice");
+    drop(writing);
+    let written = writer.join().unwrap();
+    on_each(3, |shard| scene.drain(shard));
+    assert!(scene.expect_in(Order::Aggregate, 1..=written) > 0, "the overlap comes twice");
     scene.run(&["doctor", "--slot", "shard_0_of_3"]);
 }

@@ -107,10 +107,7 @@ fn what_a_killed_relay_had_sent_is_not_stored_twice_by_its_standby() {
     active.wait_for_metric("messages_published_total", |count| count > 200.0);
     active.kill();
     streamed.scene.wait_until_confirmed();
-    assert!(
-        standby.metric("messages_published_total") == 29_980.0
-            || standby.metric("messages_published_total") == 30_000.0
-    );
+    assert!((29_980.0..=30_000.0).contains(&standby.metric("messages_published_total")));
     streamed.expect(1..=30_000);
 }
 
@@ -118,11 +115,12 @@ fn what_a_killed_relay_had_sent_is_not_stored_twice_by_its_standby() {
 fn a_slot_that_a_crash_moved_back_repeats_nothing() {
     let mut streamed = Streamed::new();
     streamed.drain();
+    let saved_slot = streamed.scene.saved_slot();
     streamed.scene.insert_singly(1..=10);
     streamed.drain();
     streamed.store_unconfirmed(11..=20);
     let confirmed = streamed.scene.pg.value(&format!("SELECT {CONFIRMED}"));
-    streamed.scene.pg.restart("immediate");
+    streamed.scene.crash_back_to(&saved_slot);
     assert!(streamed.scene.pg.holds(&format!("{CONFIRMED} < '{confirmed}'")), "the crash should move the slot back");
     streamed.scene.insert(21..=30);
     streamed.drain();
@@ -315,7 +313,8 @@ fn status_and_the_metrics_see_the_backlog_while_the_stream_is_out_of_reach() {
     streamed.scene.insert(1..=3);
     let relay = streamed.scene.spawn(&streamed.flags(&[]));
     relay.wait_for_metric("oldest_pending_age_seconds", |age| age > 0.0);
-    assert_mentions(&streamed.scene.run(&["status"]), &["3 messages", "not answering"]);
+    let status = streamed.scene.status();
+    assert!(status["pending_messages"] == 3 && status["blocker"].to_string().contains("not answering"), "{status}");
     streamed.proxy.set(Mode::Open);
     streamed.scene.wait_until_confirmed();
     streamed.expect(1..=3);

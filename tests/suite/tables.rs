@@ -117,7 +117,7 @@ fn a_null_in_the_route_is_a_refusal_that_names_the_column() {
     scene.insert_with(2..=2, &[("region", "'eu'")]);
     relay.wait_for_log("region, which is NULL");
     assert!(scene.arrived().is_empty());
-    scene.run(&["held", "add", &id(1)]);
+    scene.hold(&id(1));
     scene.expect_once([2]);
     scene.run(&["held", "retry", &id(1), "--routing-key", "order.none", "--yes"]);
     scene.expect_once([1]);
@@ -204,7 +204,7 @@ fn a_malformed_or_non_transactional_message_is_a_refusal_addressed_by_its_lsn() 
         let lsn = scene.pg.value(&format!("SELECT pg_logical_emit_message({transactional}, 'outbox', 'secret')"));
         scene.insert(number..=number);
         relay.wait_for_log(cause);
-        scene.run(&["held", "add", &lsn]);
+        scene.hold(&lsn);
         scene.expect_once([number]);
         scene.wait_until_confirmed();
     }
