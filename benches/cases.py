@@ -57,8 +57,8 @@ class Case:
 
 
 def race(name: str, summary: str, drain: Drain, *also: str) -> Case:
-    """A backlog that Debezium drains too."""
-    return Case(name, summary, "backlog", drain, (OUTBOX_CDC, *DEBEZIUM, *also), CONTENDERS)
+    """A backlog that Debezium drains too, beside the broker's limit."""
+    return Case(name, summary, "backlog", drain, (OUTBOX_CDC, *DEBEZIUM, BROKER_LIMIT, *also), CONTENDERS)
 
 
 def variant(name: str, summary: str, drain: Drain, *also: str, reference: str = "payload-500b") -> Case:
@@ -83,9 +83,9 @@ CASES = [
         Drain(STANDARD),
         *CONTENDERS,
     ),
-    race("payload-100b", "100 B payloads", Drain(replace(STANDARD, payload_bytes=100)), BROKER_LIMIT),
+    race("payload-100b", "100 B payloads", Drain(replace(STANDARD, payload_bytes=100))),
     # A quorum queue rewrites its log every 512 MB. These two time that much, so that each contender pays for it once.
-    race("payload-16kb", "16 kB payloads", Drain(Backlog(47_000, payload_bytes=16_000)), BROKER_LIMIT, POLLER),
+    race("payload-16kb", "16 kB payloads", Drain(Backlog(47_000, payload_bytes=16_000)), *CONTENDERS),
     race("payload-1mb", "1 MB payloads", Drain(Backlog(770, 1_000_000, 1)), *CONTENDERS),
     race("transaction-1", "a row a transaction", Drain(Backlog(70_000, rows_per_transaction=1))),
     race("transaction-100k", "100,000 rows a transaction", Drain(Backlog(200_000, rows_per_transaction=100_000))),
@@ -94,10 +94,9 @@ CASES = [
         "key-per-aggregate",
         "a routing key for each of 10,000 aggregates",
         Drain(Backlog(50_000, aggregates=10_000), route=Route(key_per_aggregate=True)),
-        BROKER_LIMIT,
     ),
-    race("classic-queue", "a classic queue", Drain(STANDARD, sink="classic"), BROKER_LIMIT),
-    race("tls", "TLS on both links", Drain(STANDARD, route=Route(Link.TLS)), BROKER_LIMIT),
+    race("classic-queue", "a classic queue", Drain(STANDARD, sink="classic")),
+    race("tls", "TLS on both links", Drain(STANDARD, route=Route(Link.TLS))),
     race("distant-broker", "a 2 ms round trip to the broker", Drain(STANDARD, route=Route(Link.DISTANT_BROKER))),
     race(
         "other-tables",
@@ -128,9 +127,7 @@ CASES = [
         commit_cost,
         (*ALONE, POLLER),
     ),
-    Case(
-        "from-table", "backfill and replay into a quorum queue", "paths", backfill_and_replay, reference="payload-500b"
-    ),
+    Case("from-table", "the same rows from the WAL, by backfill and by replay", "paths", backfill_and_replay),
     Case("held", "100,000 messages of 10,000 aggregates: holding, other traffic, held retry", "paths", held),
     Case("upkeep-200k", "status, replay and prune with 200,000 rows", "commands", Upkeep(200_000)),
     Case("upkeep-2m", "the same with 2,000,000", "commands", Upkeep(2_000_000, reference="upkeep-200k")),

@@ -4,7 +4,7 @@ import math
 from html import escape
 from typing import NamedTuple
 
-from results import BROKER_LIMIT, OUTBOX_CDC, RATE, WALSENDER_LIMIT, Results
+from results import OUTBOX_CDC, RATE, Results
 from tables import number, ratio
 
 WIDTH, LEFT, RIGHT, TOP, ROW = 870, 160, 620, 92, 28
@@ -22,16 +22,9 @@ def bars(results: Results) -> list[Bar]:
     found = []
     for name in results.names("backlog"):
         ours, theirs = results.median(name, RATE, OUTBOX_CDC), results.better_debezium(name, RATE)
-        limits = (results.median(name, RATE, limit) for limit in (BROKER_LIMIT, WALSENDER_LIMIT))
         if ours and theirs:
-            found.append(
-                Bar(
-                    name if results.reference(name) == name else f"{name}*",
-                    ours,
-                    theirs,
-                    min(filter(None, limits), default=None),
-                )
-            )
+            label = name if results.reference(name) == name else f"{name}*"
+            found.append(Bar(label, ours, theirs, results.lower_limit(name)))
     return found
 
 

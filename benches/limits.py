@@ -20,6 +20,7 @@ from servers import HOST, Link, Servers
 from sinks import EXCHANGE, Sink, Stream
 
 WRITE_BYTES = 256 * 1024
+SMALL_BUFFER_BYTES = 32 * 1024
 
 
 def properties(backlog: Backlog, number: int) -> dict[str, Any]:
@@ -102,21 +103,23 @@ def start_replication(database: Database) -> socket.socket:
 
 
 def walsender(database: Database, backlog: Backlog) -> Record:
-    """The best of a few passes: over loopback TCP they differ by half, and a limit is the most that can be had."""
+    """The best of a few passes, with and without a small receive buffer: a limit is the most that can be had."""
     rates: list[float] = []
     started = time.monotonic()
     while len(rates) < 2 or time.monotonic() - started < 2:
-        rates.append(read_slot(database, backlog))
+        rates.append(read_slot(database, backlog, small_buffer=len(rates) % 2 == 1))
         database.free_slots()
     return {RATE: max(rates)}
 
 
-def read_slot(database: Database, backlog: Backlog) -> float:
+def read_slot(database: Database, backlog: Backlog, small_buffer: bool) -> float:
     """Reads the slot in the clear without parsing it. Bytes stand for messages, which are all one size."""
     sent = f"SELECT max(sent_lsn) >= '{database.value('SELECT pg_current_wal_flush_lsn()')}' FROM pg_stat_replication"
     buffer = bytearray(1 << 22)
     received, samples = 0, [(0, time.monotonic())]
     with start_replication(database) as connection:
+        if small_buffer:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SMALL_BUFFER_BYTES)
         while True:
             try:
                 count = connection.recv_into(buffer)
@@ -130,7 +133,7 @@ def read_slot(database: Database, backlog: Backlog) -> float:
                 received += count
                 samples.append((received, time.monotonic()))
                 # A reader that is woken for every row slows the walsender down.
-                if count < WRITE_BYTES:
+                if count < (SMALL_BUFFER_BYTES if small_buffer else WRITE_BYTES):
                     time.sleep(0.0005)
     warm, done = (next(sample for sample in samples if sample[0] >= received * part) for part in (0.2, 0.9))
     if warm == done:

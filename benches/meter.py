@@ -41,8 +41,9 @@ def reach(sink: Sink, count: int, relay: Process | None) -> Sample:
         if relay:
             relay.sample()
         time.sleep(POLL_SECONDS)
-    now, own = time.monotonic(), (relay.cpu_seconds(), relay.compiler_seconds()) if relay else (0, 0)
-    return Sample(depth, now, *own, sink.servers.postgres_seconds(), sink.servers.broker_seconds(), idle_seconds())
+    now, servers = time.monotonic(), sink.servers
+    cpu, compiler = (relay.cpu_seconds(), relay.compiler_seconds()) if relay else (0, 0)
+    return Sample(depth, now, cpu, compiler, servers.postgres_seconds(), servers.broker_seconds(), idle_seconds())
 
 
 def throughput(sink: Sink, total: int, relay: Process | None) -> Record:

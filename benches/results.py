@@ -57,6 +57,10 @@ class Results:
         values = self.values(row, figure, contender)
         return statistics.median(values) if values else None
 
+    def lower_limit(self, row: str) -> float | None:
+        rates = (self.median(row, RATE, limit) for limit in (BROKER_LIMIT, WALSENDER_LIMIT))
+        return min(filter(None, rates), default=None)
+
     def better_debezium(self, row: str, figure: str) -> float | None:
         """The median of whichever profile does better on this figure, in this row or else in its reference."""
         for source in row, self.reference(row):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from results import BROKER_LIMIT, CONTENDERS, OUTBOX_CDC, RATE, RELAYS, WALSENDER_LIMIT, Results
+from results import BROKER_LIMIT, CONTENDERS, ELSEWHERE, OUTBOX_CDC, RATE, RELAYS, WALSENDER_LIMIT, Results
 
 CPU = "cpu_microseconds_per_message"
 PEAK = "peak_megabytes"
@@ -67,6 +67,19 @@ def comparison(results: Results, title: str, table: str, figures: dict[str, str]
     yield from markdown(title, ["Case", "outbox-cdc / better Debezium", *columns, "outbox-cdc's peak MB"], rows)
 
 
+def profile(results: Results) -> Iterator[str]:
+    """How near outbox-cdc is to the lower of the two limits, and who has the cores meanwhile."""
+    rows = []
+    for name in results.names("backlog"):
+        spent = [results.median(name, figure, OUTBOX_CDC) or 0 for figure in (CPU, *ELSEWHERE)]
+        if (limit := results.lower_limit(name)) and all(spent):
+            reached = ratio(results.median(name, RATE, OUTBOX_CDC), limit)
+            possible = ratio(limit, results.better_debezium(name, RATE))
+            rows.append([name, possible, reached, *(f"{part / sum(spent):.0%}" for part in spent)])
+    header = ["Case", "Limit / better Debezium", "outbox-cdc / limit", "outbox-cdc", *ELSEWHERE.values()]
+    yield from markdown("Backlog, the limit and each one's share of the cores", header, rows)
+
+
 def listing(results: Results, title: str, table: str, figures: dict[str, str]) -> Iterator[str]:
     first = next(iter(figures))
     rows = []
@@ -108,5 +121,6 @@ def notes(results: Results) -> Iterator[str]:
 
 def render(results: Results) -> str:
     parts = [part for spec in COMPARISONS for part in comparison(results, *spec)]
+    parts[1:1] = profile(results)
     parts += [part for spec in LISTINGS for part in listing(results, *spec)]
     return "\n\n".join([*parts, *takeover(results), *notes(results)])

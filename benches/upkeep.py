@@ -21,17 +21,24 @@ def run(bench: Bench, *arguments: str) -> Record:
 
 
 def backfill_and_replay(bench: Bench, _: Sequence[str]) -> Iterator[Record]:
-    """Both into a quorum queue, and timed as a backlog from the WAL is."""
-    rows = bench.scaled(ROWS)
+    """The same rows by each path, into a quorum queue."""
+    rows, deliver = bench.scaled(ROWS), ("--exit-when-drained", *bench.relay_flags)
+
+    def timed(step: str, arguments: Sequence[str]) -> Record:
+        with Queue(bench.servers) as queue, bench.command(*arguments) as command:
+            figures = meter.throughput(queue, rows, command)
+            command.finish()
+            figures |= {"peak_megabytes": command.peak_megabytes(), "duplicates": meter.duplicates(queue, rows)}
+        return {"step": step, "contender": OUTBOX_CDC, "reference": "from-table: WAL", **figures}
+
     with Database(bench.servers) as database:
+        run(bench, *deliver)
         database.load(Backlog(rows))
         database.vacuum()
-        for step, arguments in ("backfill", ("--exit-when-drained", *bench.relay_flags)), ("replay", REPLAY):
-            with Queue(bench.servers) as queue, bench.command(*arguments) as command:
-                figures = meter.throughput(queue, rows, command)
-                command.finish()
-                figures |= {"peak_megabytes": command.peak_megabytes(), "duplicates": meter.duplicates(queue, rows)}
-            yield {"step": step, "contender": OUTBOX_CDC, **figures}
+        yield timed("WAL", deliver)
+        run(bench, "slot", "reset", "--from", "2000-01-01", "--yes")
+        yield timed("backfill", deliver)
+        yield timed("replay", REPLAY)
 
 
 def status(bench: Bench) -> Record:
