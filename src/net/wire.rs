@@ -11,7 +11,8 @@ use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::{poll_read_buf, poll_write_buf};
 
-const READ_BYTES: usize = 128 * 1024;
+/// The input grows by this much when less than a quarter of it is free.
+pub const READ_BYTES: usize = 128 * 1024;
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 

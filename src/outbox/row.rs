@@ -19,6 +19,9 @@ use super::{
     template::{self, Part},
 };
 
+/// A smaller body is copied, so that one waiting message does not keep a whole read buffer alive.
+const SHARED_BODY_BYTES: usize = 256 * 1024;
+
 /// A row's values as Postgres renders them, in the order of the layout's columns.
 pub type Values<'a> = [Option<&'a [u8]>];
 
@@ -28,6 +31,8 @@ pub struct Origin<'a> {
     pub position: Option<Position>,
     pub timestamp: i64,
     pub replay: Option<&'a str>,
+    /// What the row's values are slices of, if a large body may share it.
+    pub buffer: Option<&'a Bytes>,
 }
 
 #[derive(Clone, Debug)]
@@ -105,7 +110,7 @@ impl Layout {
             own_headers: Headers::with_capacity(6 + self.header_columns.len()),
             ..Message::default()
         };
-        row.set_body(&mut message);
+        row.set_body(&mut message, origin.buffer);
         row.set_own_headers(&mut message, &custom, origin);
         row.set_properties(&mut message);
         if let Some(cloudevents) = &self.cloudevents {
@@ -152,7 +157,7 @@ impl Row<'_> {
         Some(typed.unwrap_or_else(|| Header::Text(text.into())))
     }
 
-    fn set_body(&self, message: &mut Message) {
+    fn set_body(&self, message: &mut Message, buffer: Option<&Bytes>) {
         let Some(index) = self.layout.roles[Role::Payload as usize] else { return };
         let rendered = self.bytes(index).unwrap_or_default();
         let (content_type, raw) = match self.layout.columns[index].kind {
@@ -163,8 +168,11 @@ impl Row<'_> {
             _ => ("text/plain", None),
         };
         message.content_type = Some(Text::const_new(content_type));
-        // A copy, so that one waiting message does not keep a whole read buffer alive.
-        message.body = raw.map_or_else(|| Bytes::copy_from_slice(rendered), Bytes::from);
+        message.body = match (raw, buffer) {
+            (Some(raw), _) => raw.into(),
+            (None, Some(buffer)) if rendered.len() >= SHARED_BODY_BYTES => buffer.slice_ref(rendered),
+            _ => Bytes::copy_from_slice(rendered),
+        };
     }
 
     fn set_own_headers(&self, message: &mut Message, custom: &Headers, origin: Origin) {

@@ -3,10 +3,14 @@
 use bytes::{Buf, Bytes, BytesMut, TryGetError};
 use postgres_protocol::message::backend;
 
-use crate::outbox::{failure::Failure, lsn::Lsn};
+use crate::{
+    net::wire::READ_BYTES,
+    outbox::{failure::Failure, lsn::Lsn},
+};
 
 /// Postgres builds no message above 1 GiB, so a longer one is noise.
 const MAX_FRAME_BYTES: usize = 1 << 30;
+const MAX_GROWTH: usize = 32;
 
 pub enum Frame {
     /// The server has switched to streaming.
@@ -36,7 +40,7 @@ impl From<Malformed> for Failure {
     }
 }
 
-/// Takes the first message out of `input`, or leaves it untouched if that is not all there.
+/// Takes the first message out of `input`, if it is all there.
 pub fn split(input: &mut BytesMut) -> Result<Option<Frame>, Malformed> {
     // The library's parser reserves whatever length is announced, and does not know CopyBothResponse.
     let Some((&tag, length)) = input.first().zip(input.get(1..5)) else { return Ok(None) };
@@ -45,6 +49,10 @@ pub fn split(input: &mut BytesMut) -> Result<Option<Frame>, Malformed> {
         return Err(Malformed("a message has an impossible length"));
     }
     if input.len() <= length {
+        // Room for a large message in one step spares copying it as it grows. It has to be really coming.
+        if input.len() >= READ_BYTES / 2 {
+            input.reserve((length - input.len()).min(input.len() * MAX_GROWTH) + READ_BYTES / 4);
+        }
         return Ok(None);
     }
     let mut frame = input.split_to(length + 1);

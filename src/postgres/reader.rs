@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use bytes::Bytes;
+
 use super::{
     framing::{Frame, Malformed},
     identifier,
@@ -80,7 +82,7 @@ impl<'a> Reader<'a> {
         }
         while let Some(frame) = self.replication.buffered()? {
             let event = match frame {
-                Frame::Data(data) => self.interpret(pgoutput::decode(&data)?)?,
+                Frame::Data(data) => self.interpret(&data)?,
                 Frame::Keepalive { sent, wants_reply } => {
                     Some(Event::Reached { checkpoint: self.at(sent), wants_reply })
                 }
@@ -119,8 +121,8 @@ impl<'a> Reader<'a> {
         Checkpoint { lsn, count: self.count }
     }
 
-    fn interpret(&mut self, change: Change<'_>) -> Result<Option<Event>> {
-        let message = match change {
+    fn interpret(&mut self, data: &Bytes) -> Result<Option<Event>> {
+        let message = match pgoutput::decode(data)? {
             Change::Begin { commit, unix_micros } => {
                 self.transaction = Some((Position { commit, index: 0 }, unix_micros));
                 return Ok(Some(Event::Begin));
@@ -140,7 +142,9 @@ impl<'a> Reader<'a> {
                 Some(Some(Ok(layout))) if layout.columns().len() != values.len() => {
                     return Err(Malformed("a row does not match its table's description").into());
                 }
-                Some(Some(Ok(layout))) => Some(layout.message(&values, next_origin(&mut self.transaction)?)),
+                Some(Some(Ok(layout))) => {
+                    Some(layout.message(&values, Origin { buffer: Some(data), ..next_origin(&mut self.transaction)? }))
+                }
             },
             Change::Message { transactional, lsn, prefix, content } => {
                 self.emitted(transactional, lsn, prefix, content)?
@@ -178,7 +182,7 @@ impl<'a> Reader<'a> {
             next_origin(&mut self.transaction)?
         } else {
             let position = Some(Position { commit: lsn, index: 0 });
-            Origin { position, timestamp: jiff::Timestamp::now().as_microsecond(), replay: None }
+            Origin { position, timestamp: jiff::Timestamp::now().as_microsecond(), ..Origin::default() }
         };
         let message = tableless.message(content, lsn, transactional, origin);
         // Row filters do not apply here, so every shard sees every message.
@@ -190,5 +194,5 @@ impl<'a> Reader<'a> {
 fn next_origin(transaction: &mut Option<(Position, i64)>) -> Result<Origin<'static>> {
     let (position, timestamp) = transaction.as_mut().ok_or(Malformed("a change comes outside a transaction"))?;
     position.index += 1;
-    Ok(Origin { position: Some(*position), timestamp: *timestamp, replay: None })
+    Ok(Origin { position: Some(*position), timestamp: *timestamp, ..Origin::default() })
 }

@@ -70,7 +70,7 @@ impl Scan {
                 (0..width).map(|index| Ok(row.try_get(index)?.map(str::as_bytes))).collect::<Result<Vec<_>>>()?;
             let timestamp = row.try_get(width)?.and_then(|micros| micros.parse().ok()).unwrap_or_default();
             let sequence = row.try_get(width + 1)?.and_then(|number| number.parse().ok()).unwrap_or_default();
-            let origin = Origin { position: None, timestamp, replay: self.replay.as_deref() };
+            let origin = Origin { timestamp, replay: self.replay.as_deref(), ..Origin::default() };
             return Ok(Some(Message { sequence, ..self.layout.message(&values, origin) }));
         }
         Ok(None)
