@@ -1,6 +1,6 @@
 //! Logs go to stderr, as text or JSON.
 
-use std::io::Write;
+use std::io::{IsTerminal, Stderr, Write, stderr};
 
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
@@ -20,12 +20,20 @@ pub fn start(global: &Global) {
     };
     // Only our own lines: a library's can quote a frame, and so a payload or a password.
     let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
-    let lines = fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    let lines = fmt::layer().with_writer(fresh_line).with_target(false).log_internal_errors(false);
     let lines = match global.log_format {
         LogFormat::Text => lines.with_ansi(console::colors_enabled_stderr()).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
     };
     tracing_subscriber::registry().with(lines).with(ours).init();
+}
+
+/// On a terminal a spinner may have the line. It draws itself again below.
+fn fresh_line() -> Stderr {
+    if stderr().is_terminal() {
+        console::Term::stderr().clear_line().ok();
+    }
+    stderr()
 }
 
 pub fn fatal(global: &Global, failure: &Failure) {
@@ -35,5 +43,5 @@ pub fn fatal(global: &Global, failure: &Failure) {
         return tracing::error!(error_class, remedy, instance = crate::relay::instance(), "{}", failure.cause);
     }
     let fix = remedy.map(|remedy| format!("  fix: {}\n", printable(&remedy))).unwrap_or_default();
-    write!(std::io::stderr(), "error: {}\n{fix}", printable(&failure.cause)).ok();
+    write!(stderr(), "error: {}\n{fix}", printable(&failure.cause)).ok();
 }

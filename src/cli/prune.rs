@@ -75,6 +75,9 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
     if spared > 0 {
         text +=
             &format!("\nSpared: {} that may be undelivered, or held or failed.", output::count(spared, "older row"));
+        if !args.include_unproven {
+            text += "\nAny that the slot never carried go with --include-unproven.";
+        }
     }
     text.extend(plan.obstacles.iter().map(|obstacle| format!("\nNothing can go while {obstacle}.")));
     let report = |pruned: &Pruned| {

@@ -145,7 +145,7 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
 
     let broker = global.broker(stream)?;
     let mut link = Link::new(&broker);
-    link.try_connect(None).await?;
+    link.try_connect(None).await.map_err(Failure::or_check_server)?;
     state::prepare(sql).await?;
     let mark = target.record_action("replay", &json).await?.to_string();
     let rest = format!("WHERE {condition} AND NOT {is_held} ORDER BY {}", outbox.order());
@@ -194,10 +194,10 @@ async fn send(
         let window = delivery.window();
         let entry = window.stuck()?;
         let refusal = entry.refusal.as_ref().filter(|refusal| refusal.reason != Reason::Rejected)?;
-        let remedy = if args.queue.is_some() && refusal.reason == Reason::Unroutable {
-            "correct --queue"
-        } else {
-            refusal.reason.remedy()
+        let remedy = match refusal.reason {
+            Reason::Unroutable if args.queue.is_some() => "correct --queue, or declare that queue",
+            Reason::TooLarge | Reason::Invalid => "correct that row, or leave it out with the filters",
+            reason => reason.remedy(),
         };
         Some(Failure::operator(
             format!("stopped after {} sent: {} is refused, {refusal}", bar.position(), entry.message),

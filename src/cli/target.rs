@@ -29,7 +29,8 @@ pub struct Target<'a> {
 impl<'a> Target<'a> {
     /// The slot need not exist.
     pub async fn connect(global: &'a Global) -> Result<Self> {
-        let (name, (server, sql)) = (global.slot()?, Server::connect(&global.database()).await?);
+        let name = global.slot()?;
+        let (server, sql) = Server::connect(&global.database()).await.map_err(Failure::or_check_server)?;
         let (slot, record) = (Slot::find(&sql, name).await?, Record::load(&sql, name).await?);
         Ok(Self { name, server, sql, slot, record })
     }

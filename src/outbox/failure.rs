@@ -36,6 +36,12 @@ impl Failure {
         Self { cause: format!("{activity}: {}", self.cause), ..self }
     }
 
+    /// For a command, which reports an outage where the relay would wait it out.
+    pub fn or_check_server(self) -> Self {
+        let remedy = self.remedy.or_else(|| Some("check that the server is running, and that the URL names it".into()));
+        Self { remedy, ..self }
+    }
+
     /// The role may not do this, or may not write at all.
     pub fn is_denial(&self) -> bool {
         matches!(self.sqlstate.as_deref(), Some("42501" | "25006"))

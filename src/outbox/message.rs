@@ -96,7 +96,9 @@ impl Message {
 impl fmt::Display for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = self.event_type.as_deref().unwrap_or("no type");
-        let name = format!("message {} ({kind}, aggregate {}) to {}", self.id, self.aggregate(), self.destination());
+        let aggregate = Some(self.aggregate()).filter(|name| !name.is_empty());
+        let aggregate = aggregate.map(|name| format!(", aggregate {name}")).unwrap_or_default();
+        let name = format!("message {} ({kind}{aggregate}) to {}", self.id, self.destination());
         f.write_str(&printable(&name))
     }
 }

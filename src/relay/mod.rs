@@ -32,7 +32,12 @@ use self::{
 };
 use crate::{
     net::secret::Secret,
-    outbox::{backoff, definition::Definition, failure::Result, window::Rules},
+    outbox::{
+        backoff,
+        definition::Definition,
+        failure::{Failure, Result},
+        window::Rules,
+    },
     postgres::{name::SlotName, state::record::Start},
     rabbitmq::Broker,
 };
@@ -71,7 +76,7 @@ pub async fn run(options: &Options, progress: &Progress, shutdown: &Cancellation
         shutdown.cancelled().await;
         tokio::time::sleep(options.shutdown_timeout + LAST_WORDS).await;
         tracing::warn!("stopping without an answer from Postgres; what was not confirmed will be sent again");
-        Ok(())
+        stopped(options)
     };
     tokio::select! {
         biased;
@@ -90,7 +95,7 @@ async fn reconnect(options: &Options, progress: &Progress, shutdown: &Cancellati
         // What was undelivered still is, and goes on ageing while Postgres is away.
         progress.update(|now| *now = Snapshot { oldest_pending: now.oldest_pending, ..Snapshot::default() });
         match ending {
-            Ok(Ending::Drained) => break,
+            Ok(Ending::Drained) => return Ok(()),
             Ok(Ending::Stopped) => failures = 0,
             Err(failure) if failure.transient => {
                 failures = if started.elapsed() > Duration::from_secs(10) { 1 } else { failures + 1 };
@@ -101,5 +106,13 @@ async fn reconnect(options: &Options, progress: &Progress, shutdown: &Cancellati
             Err(failure) => return Err(failure),
         }
     }
-    Ok(())
+    stopped(options)
+}
+
+/// A script that waits for a drain must not take a signal for one.
+fn stopped(options: &Options) -> Result<()> {
+    match options.exit_when_drained {
+        true => Err(Failure::operator("stopped by a signal before the outbox was drained", "run it again")),
+        false => Ok(()),
+    }
 }

@@ -64,7 +64,7 @@ impl Session<'_> {
 
     /// Returns whether it got to the end.
     async fn backfill(&self, keeper: &mut Keeper<'_>, total: u64, done: u64, link: &mut Link<'_>) -> Result<bool> {
-        tracing::info!("sending {} rows from {} first", total - done, self.outbox.table.qualified);
+        tracing::info!(rows = total - done, "sending the rows owed from {} first", self.outbox.table.qualified);
         self.outbox.check_readable(self.sql, &self.server.settings.user).await?;
         let settle = |entry, outcome| self.ledger.settle(entry, outcome);
         let delivery = self.delivery(Checkpoint { lsn: Lsn(0), count: done }, &settle);

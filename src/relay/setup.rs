@@ -8,6 +8,7 @@ use crate::{
         failure::{Failure, Result},
         horizon::Horizon,
         lsn::Lsn,
+        printable,
     },
     postgres::{
         RESET,
@@ -69,6 +70,10 @@ impl Setup<'_> {
         let is_adopted = known.is_none();
         if let Some(record) = record.as_ref().filter(|_| !is_adopted && intent == Intent::Relay) {
             record.check_unmoved(&identity, confirmed)?;
+            let [last, now] = [&record.definition, &self.outbox.definition].map(|flags| flags.command_line(self.slot));
+            if last != now {
+                tracing::warn!("messages change with this start's flags; the slot last had `{}`", printable(&last));
+            }
         }
         // The record as it was, since the new one may be saved only together with its doubts.
         let mut stored = record.clone();

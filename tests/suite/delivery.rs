@@ -120,6 +120,16 @@ fn copied_and_toasted_payloads_arrive_whole() {
 }
 
 #[test]
+fn exit_when_drained_fails_if_a_signal_comes_first_and_changed_flags_are_named() {
+    let scene = Scene::new();
+    scene.drain(&["--routing-key", "order.all"]);
+    scene.insert_unroutable(1..=1);
+    let job = scene.relay(&["--exit-when-drained"]);
+    job.signal(Signal::TERM);
+    job.fails(&["before the outbox was drained", "the slot last had", "--routing-key order.all"]);
+}
+
+#[test]
 fn exit_when_drained_waits_for_the_slot_and_includes_asynchronous_commits() {
     let scene = Scene::new();
     let owner = scene.relay(&[]);

@@ -145,7 +145,7 @@ fn discarding_a_message_frees_those_behind_it_and_old_copies_are_tidied_away() {
     scene.insert_unroutable(1..=2);
     scene.insert(SECOND..=SECOND);
     scene.wait_until_confirmed();
-    scene.spawn(&["held", "discard", &id(1)]).fails(&["never be delivered", "--yes"]);
+    scene.spawn(&["held", "discard", &id(1)]).fails(&["never deliver", "--yes"]);
     scene.run(&["held", "discard", &id(1), "--yes"]);
     scene.expect_once([SECOND]);
     assert_eq!(scene.json(&["held", "list", "--aggregate-id", "o-2"])["total"], 1);

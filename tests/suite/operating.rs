@@ -23,7 +23,7 @@ fn status_and_peek_agree_with_a_known_backlog_whether_the_relay_is_stopped_stall
     let commit = scene.wal_end();
     scene.insert(2..=50);
     scene.pg.run(&format!("BEGIN; {}; ROLLBACK", insert(51..=60)));
-    let broker = std::mem::replace(&mut scene.amqp_url, "amqp://127.0.0.1:1".into());
+    let broker = std::mem::replace(&mut scene.amqp_url, format!("amqp://127.0.0.1:{}", process::free_port()));
     let check = |is_active: bool, blocker: &str| {
         let status = scene.status();
         assert_eq!(

@@ -37,7 +37,8 @@ fn a_slot_that_something_else_recreated_or_advanced_stops_the_relay() {
     scene.insert(2..=2);
     scene.spawn(&[]).fails(&["skipped", LOST[0], "slot advance"]);
 
-    scene.run(&["slot", "advance", "--yes", "--to", &scene.pg.value(&format!("SELECT {CONFIRMED}"))]);
+    let plan = scene.run(&["slot", "advance", "--yes", "--to", &scene.pg.value(&format!("SELECT {CONFIRMED}"))]);
+    assert_mentions(&plan, &["Something else moved the slot"]);
     scene.drain(&[]);
     scene.expect_once([2]);
 }

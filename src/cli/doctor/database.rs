@@ -216,7 +216,7 @@ async fn shards(findings: &mut Findings, target: &Target<'_>, outbox: &OutboxTab
             "shards",
             Failure::operator(
                 format!("{} overlap", owners.join(" and ")),
-                "drain the old one, then `outbox-cdc slot drop` it",
+                "drain the old one, then run `outbox-cdc slot drop --slot OLD`",
             ),
         ),
         None if missing.is_empty() => {

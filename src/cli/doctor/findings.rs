@@ -35,11 +35,11 @@ impl Findings {
     }
 
     pub fn fault(&mut self, check: &'static str, failure: Failure) {
-        let fix = failure.remedy.unwrap_or_else(|| match failure.sqlstate.as_deref() {
-            Some("55P03") => "another session has the table locked; find it in pg_locks, and let it end".into(),
-            _ => "check that the server is running, and that the URL names it".into(),
-        });
-        self.0.push(Finding { check, level: Level::Fault, detail: failure.cause, fix: Some(fix) });
+        let failure = match failure.sqlstate.as_deref() {
+            Some("55P03") => failure.needs("another session has the table locked; find it in pg_locks, and let it end"),
+            _ => failure.or_check_server(),
+        };
+        self.0.push(Finding { check, level: Level::Fault, detail: failure.cause, fix: failure.remedy });
     }
 
     /// Notes the result of a check, and hands on its value.

@@ -55,9 +55,13 @@ pub async fn run(global: &Global, Args { to, consent, outbox }: Args) -> Result<
     }
     let outbox = target.outbox(&outbox).await?;
     let skipped = Affected::before(&target, Ok(&outbox), to).await;
+    let jump = target.record.as_ref().filter(|record| from > record.ceiling).map(|record| {
+        format!("Something else moved the slot on from {}; what that skipped cannot be listed.\n", record.ceiling)
+    });
     let plan = format!(
-        "{}Advancing {name} from {from} to {to} skips {}.\nTheir rows stay in the table: \
+        "{}{}Advancing {name} from {from} to {to} skips {}.\nTheir rows stay in the table: \
          `outbox-cdc replay` can send them, and `outbox-cdc slot reset` will.",
+        jump.unwrap_or_default(),
         skipped.listing(),
         skipped.summary()
     );
