@@ -4,10 +4,10 @@ pub mod secret;
 pub mod tls;
 pub mod wire;
 
-use std::{io, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
 use socket2::{SockRef, TcpKeepalive};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream, lookup_host};
 
 use crate::outbox::failure::{Failure, Result};
 
@@ -16,8 +16,6 @@ pub const PROMPTLY: Duration = Duration::from_secs(10);
 
 /// How long a small write may take, which can wait for a lock, a disk or a standby.
 pub const BRIEF_WRITE: Duration = Duration::from_secs(30);
-
-const LOCAL_INPUT_BYTES: usize = 48 * 1024;
 
 /// How the kernel notices a peer that vanished without a word.
 #[derive(Clone, Copy, Debug)]
@@ -36,8 +34,21 @@ impl Default for Keepalive {
     }
 }
 
-pub async fn connect_tcp(host: &str, port: u16, keepalive: Keepalive) -> io::Result<TcpStream> {
-    let stream = TcpStream::connect((host, port)).await?;
+/// `local_input` limits the receive buffer if the peer is on this machine.
+pub async fn connect_tcp(
+    host: &str,
+    port: u16,
+    keepalive: Keepalive,
+    local_input: Option<u32>,
+) -> io::Result<TcpStream> {
+    let mut connected = Err(io::ErrorKind::AddrNotAvailable.into());
+    for address in lookup_host((host, port)).await? {
+        connected = connect_to(address, local_input.filter(|_| address.ip().is_loopback())).await;
+        if connected.is_ok() {
+            break;
+        }
+    }
+    let stream = connected?;
     stream.set_nodelay(true)?;
     let socket = SockRef::from(&stream);
     if keepalive.enabled {
@@ -49,16 +60,11 @@ pub async fn connect_tcp(host: &str, port: u16, keepalive: Keepalive) -> io::Res
     Ok(stream)
 }
 
-/// Makes a peer on this machine, which writes a row at a time, pass on its rows in batches.
-///
-/// Over loopback the sender does the receiver's network work too, for each write, unless the receiver's
-/// window is shut and the writes pile up. A small buffer keeps it shut during a backlog. On a real
-/// network that would cap the rate at one buffer for each round trip.
-pub fn batch_local_input(stream: &TcpStream) -> io::Result<()> {
-    if stream.peer_addr()?.ip().is_loopback() {
-        SockRef::from(stream).set_recv_buffer_size(LOCAL_INPUT_BYTES)?;
-    }
-    Ok(())
+async fn connect_to(address: SocketAddr, input_bytes: Option<u32>) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    // Before the handshake, from which the peer sizes its segments. One that no longer fits waits for a timer.
+    input_bytes.map(|bytes| socket.set_recv_buffer_size(bytes)).transpose()?;
+    socket.connect(address).await
 }
 
 /// Turns silence into a failure that is retried.

@@ -21,6 +21,11 @@ use crate::{
 
 const OLDEST_VERSION: i32 = 14;
 
+/// A walsender writes a row at a time. Over loopback it also does the receiver's network work for each
+/// write, unless the receiver's window is shut and the writes pile up. A buffer this small keeps it shut
+/// during a backlog. On a real network it would cap the rate at one buffer for each round trip.
+const LOCAL_INPUT_BYTES: u32 = 48 * 1024;
+
 /// Sent at start-up, where they override the database's and the role's settings. A pooler refuses
 /// them, which is wanted: advisory locks and replication need a session of their own.
 const SESSION_SETTINGS: [&str; 17] = [
@@ -179,9 +184,8 @@ impl Server {
         Ok(match self.host.socket_path() {
             Some(path) => Box::new(UnixStream::connect(path).await?),
             None => {
-                let stream = net::connect_tcp(&self.host.address, self.host.port, self.settings.keepalive).await?;
-                net::batch_local_input(&stream)?;
-                Box::new(stream)
+                let Host { address, port, .. } = &self.host;
+                Box::new(net::connect_tcp(address, *port, self.settings.keepalive, Some(LOCAL_INPUT_BYTES)).await?)
             }
         })
     }

@@ -27,7 +27,7 @@ impl Transport {
     pub async fn open(node: &Endpoint) -> Result<Self> {
         let config = node.tls.as_ref().map(tls::TlsSettings::load).transpose()?;
         let mut socket: Box<dyn Socket> =
-            Box::new(net::connect_tcp(&node.host, node.port, Keepalive::default()).await?);
+            Box::new(net::connect_tcp(&node.host, node.port, Keepalive::default(), None).await?);
         if let Some(config) = config {
             socket = Box::new(tls::handshake(config.into(), &node.host, socket).await?);
         }
