@@ -19,7 +19,7 @@ use super::{
     template::{self, Part},
 };
 
-/// A smaller body is copied, so that one waiting message does not keep a whole read buffer alive.
+/// A body that is smaller, or the lesser part of its row, is copied, so that it does not keep a larger buffer alive.
 const SHARED_BODY_BYTES: usize = 256 * 1024;
 
 /// A row's values as Postgres renders them, in the order of the layout's columns.
@@ -170,7 +170,9 @@ impl Row<'_> {
         message.content_type = Some(Text::const_new(content_type));
         message.body = match (raw, buffer) {
             (Some(raw), _) => raw.into(),
-            (None, Some(buffer)) if rendered.len() >= SHARED_BODY_BYTES => buffer.slice_ref(rendered),
+            (None, Some(buffer)) if rendered.len() >= SHARED_BODY_BYTES.max(buffer.len() / 2) => {
+                buffer.slice_ref(rendered)
+            }
             _ => Bytes::copy_from_slice(rendered),
         };
     }

@@ -56,6 +56,10 @@ pub fn split(input: &mut BytesMut) -> Result<Option<Frame>, Malformed> {
         return Ok(None);
     }
     let mut frame = input.split_to(length + 1);
+    if length > READ_BYTES {
+        // A buffer that has grown goes with its message. The next one might be small, and be kept for long.
+        *input = BytesMut::from(&input[..]);
+    }
     match tag {
         b'W' => Ok(Some(Frame::CopyBoth)),
         b'd' => copy_data(frame.freeze().split_off(5)).map(Some),

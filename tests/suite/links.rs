@@ -76,6 +76,22 @@ fn two_million_rows_in_one_transaction_fit_in_48_megabytes() {
 }
 
 #[test]
+fn a_waiting_message_keeps_none_of_the_bulk_that_came_with_it() {
+    let scene = Scene::new();
+    scene.pg.run("ALTER TABLE outbox_messages ADD unused text; CREATE TABLE bulk (unused text)");
+    scene.pg.run("CREATE PUBLICATION orders_outbox FOR ALL TABLES");
+    let relay = scene.relay(&[]);
+    let (bulk, payload) = ("repeat('x', 10000000)", ("payload_json", "to_jsonb(repeat('x', 300000))"));
+    scene.insert_unroutable(1..=1);
+    scene.insert_with(2..=11, &[payload, ("unused", bulk)]);
+    for number in 12..=21 {
+        scene.pg.run(&format!("INSERT INTO bulk VALUES ({bulk}); {}", insert_with(number..=number, &[payload])));
+    }
+    relay.wait_for_metric("pending_messages", |count| count == 21.0);
+    assert!(relay.peak_megabytes() < 80, "{} MB", relay.peak_megabytes());
+}
+
+#[test]
 fn a_run_of_ten_megabyte_rows_takes_no_more_memory_than_a_few() {
     let scene = Scene::new();
     let relay = scene.relay(&[]);
