@@ -17,7 +17,7 @@ const QUIET_WAIT: Duration = Duration::from_secs(1);
 
 /// Returns once the transactions that are writing to the table now have ended, if there is a standby to
 /// wait for. An ordinary role cannot see what another's session waits on, so an open one is awaited too.
-/// A long wait is saved in `record`, for `status` to show.
+/// A long wait is logged, and saved for `status` to show if the slot has a record yet.
 pub async fn await_current(sql: &Sql, outbox: &OutboxTable, mut record: Option<&mut Record>) -> Result<()> {
     let query = "
         SELECT array_agg(DISTINCT virtualtransaction),

@@ -128,8 +128,8 @@ impl<'a> Keeper<'a> {
             ledger.has_settled.set(true);
         }
         if !undoubted.is_empty() {
-            proof::clear_doubts(sql, &self.record, Some(&undoubted.iter().map(Text::as_str).collect::<Vec<_>>()))
-                .await?;
+            let ids: Vec<&str> = undoubted.iter().map(Text::as_str).collect();
+            within(BRIEF_WRITE, proof::clear_doubts(sql, &self.record, Some(&ids))).await?;
         }
         Ok(())
     }

@@ -106,7 +106,7 @@ async fn attempt(session: &Session<'_>, store: Held<'_>, link: &mut Link<'_>, du
             }
         }
     }
-    store.record(&released, &refused).await?;
+    within(BRIEF_WRITE, store.record(&released, &refused)).await?;
     delivered.into_iter().for_each(|(entry, outcome)| session.ledger.settle(entry, outcome));
     session.held.released.update(|earlier| earlier || !released.is_empty());
     Ok(!released.is_empty())

@@ -117,7 +117,8 @@ impl Setup<'_> {
         if known.is_none() {
             self.announce_adoption(confirmed);
             tracing::warn!(
-                "without the outbox_cdc schema there is no backfill, holding, pruning or reset. Fix: {}",
+                "without the outbox_cdc schema there is no backfill, holding, pruning or reset, and a change to the \
+                 slot or the publication between two runs goes unnoticed. Fix: {}",
                 state::GRANT
             );
         }

@@ -76,6 +76,7 @@ fn status_gives_a_lower_bound_on_a_huge_backlog_and_works_with_no_spare_slot() {
     wait_for("a backlog too large to count", || {
         scene.insert(total + 1..=total + 200_000);
         total += 200_000;
+        scene.pg.wait_until("(SELECT count(*) = 1 FROM pg_replication_slots)");
         let status = scene.json(&["status"]);
         let counted = status["pending_messages"].as_u64().unwrap();
         assert!(counted <= total && status["blocker"]["cause"] == "no relay is running");

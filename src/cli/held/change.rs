@@ -35,12 +35,13 @@ impl<'a> Change<'a> {
         }
         let filter = Filter { up_to: Some(newest.unwrap_or_default()), ..selection.filter() };
         let listed = target.held().list(&filter, PLAN_ROWS, false).await?;
-        Ok(Self { target, filter, total, listed, json: json!({"slot": &**target.name, "count": total}) })
+        let first: Vec<Value> = listed.iter().map(describe).collect();
+        let json = json!({"slot": &**target.name, "count": total, "first": first});
+        Ok(Self { target, filter, total, listed, json })
     }
 
     /// `plan` is given the number of messages in words.
-    pub fn is_agreed(&mut self, consent: &Consent, question: &str, plan: impl Fn(String) -> String) -> Result<bool> {
-        self.json["first"] = self.listed.iter().map(describe).collect();
+    pub fn is_agreed(&self, consent: &Consent, question: &str, plan: impl Fn(String) -> String) -> Result<bool> {
         if self.total == 0 {
             consent.format.report(&self.json, "No messages are held.");
             return Ok(false);

@@ -7,7 +7,7 @@ use crate::{
 };
 
 pub async fn run(target: &Target<'_>, selection: &Selection, consent: &Consent) -> Result<()> {
-    let mut change = Change::select(target, selection).await?;
+    let change = Change::select(target, selection).await?;
     if change
         .is_agreed(consent, "Discard?", |count| format!("Discarding {count}, which the relay will never deliver."))?
     {

@@ -110,6 +110,7 @@ pub async fn run(target: &Target<'_>, selection: &Selection, correction: Correct
     ];
     let corrected: Vec<&str> = given.into_iter().filter_map(|(part, is_given)| is_given.then_some(part)).collect();
     change.json["corrected"] = json!(corrected);
+    (change.json["exchange"], change.json["routing_key"]) = (json!(correction.exchange), json!(correction.routing_key));
     let with = if corrected.is_empty() { String::new() } else { format!(", with a new {}", corrected.join(" and ")) };
     let plan = |count| format!("Retrying {count}{with}. One that is queued still waits for those before it.");
     if !change.is_agreed(consent, "Retry?", plan)? {

@@ -71,9 +71,12 @@ async fn migrate(sql: &Sql) -> Result<()> {
     Ok(())
 }
 
-/// Bounds the life of closed held copies and of the record of actions.
+/// Bounds the life of closed held copies and of the record of actions. It leaves locked rows for next time.
 pub async fn tidy(sql: &Sql) -> Result<()> {
-    let statements = "DELETE FROM outbox_cdc.held WHERE closed_at < now() - interval '7 days';
-                      DELETE FROM outbox_cdc.actions WHERE at < now() - interval '90 days'";
+    let statements = "
+        DELETE FROM outbox_cdc.held WHERE seq IN (
+            SELECT seq FROM outbox_cdc.held WHERE closed_at < now() - interval '7 days' FOR UPDATE SKIP LOCKED);
+        DELETE FROM outbox_cdc.actions WHERE seq IN (
+            SELECT seq FROM outbox_cdc.actions WHERE at < now() - interval '90 days' FOR UPDATE SKIP LOCKED)";
     Ok(sql.batch_execute(statements).await?)
 }

@@ -149,7 +149,7 @@ impl Scene {
         let mut status = Value::Null;
         wait_for("an exact count", || {
             status = self.json(&["status"]);
-            status["pending_is_lower_bound"] == false
+            status["pending_is_lower_bound"] == false && status["pending_error"].is_null()
         });
         status
     }
