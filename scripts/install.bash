@@ -33,9 +33,9 @@ conda_install() {
 # debian_install PACKAGE... installs without starting the packages' system services.
 debian_install() (
   local as_root=()
-  command -v apt-get >/dev/null || fail "install $* with your system's package manager, or install micromamba"
+  command -v apt-get >/dev/null || fail "install $* with your system's package manager"
   if [ "$(id -u)" -ne 0 ]; then
-    sudo -n true 2>/dev/null || fail "run 'sudo apt-get install $*', or install micromamba"
+    sudo -n true 2>/dev/null || fail "run 'sudo apt-get install $*'"
     as_root=(sudo)
   fi
   if [ ! -e /usr/sbin/policy-rc.d ]; then
