@@ -20,7 +20,7 @@ from servers import HOST, Link, Servers
 from sinks import EXCHANGE, Sink, Stream
 
 WRITE_BYTES = 256 * 1024
-SMALL_BUFFER_BYTES = 32 * 1024
+SMALL_BUFFER_BYTES = 48 * 1024
 
 
 def properties(backlog: Backlog, number: int) -> dict[str, Any]:
@@ -92,9 +92,14 @@ def flood(servers: Servers, sink: Sink, backlog: Backlog, route: Route) -> Itera
         yield
 
 
-def start_replication(database: Database) -> socket.socket:
+def start_replication(database: Database, small_buffer: bool) -> socket.socket:
     slot = slot_name(WALSENDER_LIMIT)
-    connection = socket.create_connection((HOST, database.servers.postgres_port), timeout=0.1)
+    connection = socket.socket()
+    if small_buffer:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SMALL_BUFFER_BYTES)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, SMALL_BUFFER_BYTES // 3)
+    connection.settimeout(0.1)
+    connection.connect((HOST, database.servers.postgres_port))
     startup = f"user\0postgres\0database\0{database.name}\0replication\0database\0\0".encode()
     query = f"START_REPLICATION SLOT {slot} LOGICAL 0/0 (proto_version '1', publication_names '{slot}')\0".encode()
     connection.sendall(struct.pack(">IHH", len(startup) + 8, 3, 0) + startup)
@@ -106,7 +111,7 @@ def walsender(database: Database, backlog: Backlog) -> Record:
     """The best of a few passes, with and without a small receive buffer: a limit is the most that can be had."""
     rates: list[float] = []
     started = time.monotonic()
-    while len(rates) < 2 or time.monotonic() - started < 2:
+    while len(rates) < 4 or time.monotonic() - started < 2:
         rates.append(read_slot(database, backlog, small_buffer=len(rates) % 2 == 1))
         database.free_slots()
     return {RATE: max(rates)}
@@ -117,9 +122,7 @@ def read_slot(database: Database, backlog: Backlog, small_buffer: bool) -> float
     sent = f"SELECT max(sent_lsn) >= '{database.value('SELECT pg_current_wal_flush_lsn()')}' FROM pg_stat_replication"
     buffer = bytearray(1 << 22)
     received, samples = 0, [(0, time.monotonic())]
-    with start_replication(database) as connection:
-        if small_buffer:
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SMALL_BUFFER_BYTES)
+    with start_replication(database, small_buffer) as connection:
         while True:
             try:
                 count = connection.recv_into(buffer)
@@ -133,7 +136,7 @@ def read_slot(database: Database, backlog: Backlog, small_buffer: bool) -> float
                 received += count
                 samples.append((received, time.monotonic()))
                 # A reader that is woken for every row slows the walsender down.
-                if count < (SMALL_BUFFER_BYTES if small_buffer else WRITE_BYTES):
+                if count < WRITE_BYTES:
                     time.sleep(0.0005)
     warm, done = (next(sample for sample in samples if sample[0] >= received * part) for part in (0.2, 0.9))
     if warm == done:

@@ -17,6 +17,10 @@ pub const PROMPTLY: Duration = Duration::from_secs(10);
 /// How long a small write may take, which can wait for a lock, a disk or a standby.
 pub const BRIEF_WRITE: Duration = Duration::from_secs(30);
 
+const LOCAL_BUFFER_BYTES: u32 = 48 * 1024;
+/// Loopback's own segments can outgrow so small a window, and then one moves only every 200 ms, by a timer.
+const LOCAL_SEGMENT_BYTES: u32 = 16 * 1024;
+
 /// How the kernel notices a peer that vanished without a word.
 #[derive(Clone, Copy, Debug)]
 pub struct Keepalive {
@@ -34,16 +38,18 @@ impl Default for Keepalive {
     }
 }
 
-/// `local_input` limits the receive buffer if the peer is on this machine.
-pub async fn connect_tcp(
-    host: &str,
-    port: u16,
-    keepalive: Keepalive,
-    local_input: Option<u32>,
-) -> io::Result<TcpStream> {
+/// What kind of data a connection brings in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Input {
+    Ordinary,
+    /// A long run of small writes, from a sender whose speed is the limit.
+    SmallWrites,
+}
+
+pub async fn connect_tcp(host: &str, port: u16, keepalive: Keepalive, input: Input) -> io::Result<TcpStream> {
     let mut connected = Err(io::ErrorKind::AddrNotAvailable.into());
     for address in lookup_host((host, port)).await? {
-        connected = connect_to(address, local_input.filter(|_| address.ip().is_loopback())).await;
+        connected = connect_to(address, input).await;
         if connected.is_ok() {
             break;
         }
@@ -60,10 +66,15 @@ pub async fn connect_tcp(
     Ok(stream)
 }
 
-async fn connect_to(address: SocketAddr, input_bytes: Option<u32>) -> io::Result<TcpStream> {
+async fn connect_to(address: SocketAddr, input: Input) -> io::Result<TcpStream> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-    // Before the handshake, from which the peer sizes its segments. One that no longer fits waits for a timer.
-    input_bytes.map(|bytes| socket.set_recv_buffer_size(bytes)).transpose()?;
+    // Over loopback the sender does the receiver's network work for each write, unless the receiver's window
+    // is shut and the writes pile up. A small buffer keeps it shut during a backlog. On a real network that
+    // would cap the rate at one buffer for each round trip.
+    if input == Input::SmallWrites && address.ip().is_loopback() && cfg!(target_os = "linux") {
+        socket.set_recv_buffer_size(LOCAL_BUFFER_BYTES)?;
+        SockRef::from(&socket).set_tcp_mss(LOCAL_SEGMENT_BYTES)?;
+    }
     socket.connect(address).await
 }
 

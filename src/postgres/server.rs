@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::settings::{Host, Settings};
 use crate::{
     net::{
-        self,
+        self, Input,
         secret::Secret,
         tls::{TlsSettings, Trust},
         wire::Socket,
@@ -20,11 +20,6 @@ use crate::{
 };
 
 const OLDEST_VERSION: i32 = 14;
-
-/// A walsender writes a row at a time. Over loopback it also does the receiver's network work for each
-/// write, unless the receiver's window is shut and the writes pile up. A buffer this small keeps it shut
-/// during a backlog. On a real network it would cap the rate at one buffer for each round trip.
-const LOCAL_INPUT_BYTES: u32 = 48 * 1024;
 
 /// Sent at start-up, where they override the database's and the role's settings. A pooler refuses
 /// them, which is wanted: advisory locks and replication need a session of their own.
@@ -60,6 +55,8 @@ pub struct Server {
     pub host: Host,
     pub ssl_mode: SslMode,
     pub version: i32,
+    /// How replication connections are opened.
+    pub wal_input: Input,
     pub(super) tls: Arc<ClientConfig>,
     started: Option<SystemTime>,
 }
@@ -103,8 +100,15 @@ impl Server {
         let mut failures = Vec::new();
         for host in &settings.hosts {
             let (settings, tls) = (settings.clone(), tls.clone());
-            let mut server =
-                Self { settings, host: host.clone(), ssl_mode: SslMode::Disable, version: 0, tls, started: None };
+            let mut server = Self {
+                settings,
+                host: host.clone(),
+                ssl_mode: SslMode::Disable,
+                version: 0,
+                wal_input: Input::Ordinary,
+                tls,
+                started: None,
+            };
             match server.negotiate().await {
                 Ok(sql) => return Ok((server, sql)),
                 Err(failure) => failures.push(failure.during(&server)),
@@ -144,7 +148,7 @@ impl Server {
             }
             let mut tls = MakeRustlsConnect::new(ClientConfig::clone(&self.tls));
             let Ok(tls) = MakeTlsConnect::<Box<dyn Socket>>::make_tls_connect(&mut tls, &self.host.name);
-            let (client, connection) = config.connect_raw(self.socket().await?, tls).await?;
+            let (client, connection) = config.connect_raw(self.socket(Input::Ordinary).await?, tls).await?;
             let sql = Sql { client, _connection: AbortOnDropHandle::new(tokio::spawn(connection)) };
             self.examine(&sql).await?;
             Ok::<_, Failure>(sql)
@@ -180,12 +184,12 @@ impl Server {
         Ok(())
     }
 
-    pub(super) async fn socket(&self) -> std::io::Result<Box<dyn Socket>> {
+    pub(super) async fn socket(&self, input: Input) -> std::io::Result<Box<dyn Socket>> {
         Ok(match self.host.socket_path() {
             Some(path) => Box::new(UnixStream::connect(path).await?),
             None => {
                 let Host { address, port, .. } = &self.host;
-                Box::new(net::connect_tcp(address, *port, self.settings.keepalive, Some(LOCAL_INPUT_BYTES)).await?)
+                Box::new(net::connect_tcp(address, *port, self.settings.keepalive, input).await?)
             }
         })
     }

@@ -10,7 +10,7 @@ use tokio::time::{Interval, MissedTickBehavior};
 use super::endpoint::Endpoint;
 use crate::{
     net::{
-        self, Keepalive, tls,
+        self, Input, Keepalive, tls,
         wire::{Socket, Wire},
     },
     outbox::failure::{Failure, Result},
@@ -27,7 +27,7 @@ impl Transport {
     pub async fn open(node: &Endpoint) -> Result<Self> {
         let config = node.tls.as_ref().map(tls::TlsSettings::load).transpose()?;
         let mut socket: Box<dyn Socket> =
-            Box::new(net::connect_tcp(&node.host, node.port, Keepalive::default(), None).await?);
+            Box::new(net::connect_tcp(&node.host, node.port, Keepalive::default(), Input::Ordinary).await?);
         if let Some(config) = config {
             socket = Box::new(tls::handshake(config.into(), &node.host, socket).await?);
         }

@@ -6,6 +6,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Options, preflight::open_table, progress::Progress};
 use crate::{
+    net::Input,
     outbox::failure::{Failure, Result},
     postgres::{continuity::Identity, lock::Lock, server::Server},
 };
@@ -18,7 +19,11 @@ pub async fn acquire(
     progress: &Progress,
     remembered: &mut Option<Identity>,
 ) -> Result<(Server, Lock)> {
-    let (server, sql) = Server::connect(&options.database).await?;
+    let (mut server, sql) = Server::connect(&options.database).await?;
+    // A stream outruns the walsender, which writes a row at a time. A queue does not, and would gain nothing.
+    if options.rules.to_stream {
+        server.wal_input = Input::SmallWrites;
+    }
     let lock = Lock::for_relay(sql, &options.slot).await?;
     progress.update(|now| now.postgres_up = true);
     if lock.try_own().await? {

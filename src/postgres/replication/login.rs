@@ -27,7 +27,7 @@ impl Replication {
     }
 
     async fn open(server: &Server) -> Result<Self> {
-        let (mut socket, mut binding) = (server.socket().await?, None);
+        let (mut socket, mut binding) = (server.socket(server.wal_input).await?, None);
         if server.ssl_mode != SslMode::Disable {
             let mut request = bytes::BytesMut::new();
             frontend::ssl_request(&mut request);
