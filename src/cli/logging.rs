@@ -37,11 +37,11 @@ fn fresh_line() -> Stderr {
 }
 
 pub fn fatal(global: &Global, failure: &Failure) {
-    let remedy = failure.remedy.as_ref().map(|remedy| for_slot(remedy, global.slot.as_deref().unwrap_or_default()));
+    let remedy = failure.remedy().map(|remedy| for_slot(remedy, global.slot.as_deref().unwrap_or_default()));
     if global.log_format == LogFormat::Json {
-        let error_class = if failure.transient { "retry" } else { "operator" };
-        return tracing::error!(error_class, remedy, instance = crate::relay::instance(), "{}", failure.cause);
+        let error_class = if failure.is_transient() { "retry" } else { "operator" };
+        return tracing::error!(error_class, remedy, instance = crate::relay::instance(), "{}", failure.cause());
     }
     let fix = remedy.map(|remedy| format!("  fix: {}\n", printable(&remedy))).unwrap_or_default();
-    write!(stderr(), "error: {}\n{fix}", printable(&failure.cause)).ok();
+    write!(stderr(), "error: {}\n{fix}", printable(failure.cause())).ok();
 }

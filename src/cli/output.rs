@@ -70,7 +70,7 @@ impl Consent {
         std::io::stdin().read_line(&mut answer)?;
         match answer.trim().to_lowercase().as_str() {
             "y" | "yes" => Ok(true),
-            _ => Err(Failure::retry("nothing was changed")),
+            _ => Err(Failure::outage("nothing was changed")),
         }
     }
 }

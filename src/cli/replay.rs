@@ -13,8 +13,9 @@ use super::{
 use crate::{
     outbox::{
         cursor::Checkpoint,
-        failure::{Failure, Reason, Result},
+        failure::{Failure, Result},
         printable,
+        refusal::Reason,
         role::Role,
     },
     postgres::{

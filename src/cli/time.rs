@@ -6,7 +6,7 @@ use jiff::{Span, SpanRelativeTo, Timestamp, civil};
 
 use crate::{
     outbox::failure::{Failure, Result},
-    postgres::{prune, server::Sql},
+    postgres::{prune, sql::Sql},
 };
 
 const FORMS: &str = "write a time as 2027-01-31T12:00:00Z, as psql prints it, as a date, or as an age such as 2h";
@@ -61,7 +61,7 @@ impl TypedTime {
         let query = "SELECT t, format('%s (%s)', date_trunc('second', t), current_setting('TimeZone')) \
                      FROM CAST($1::text AS timestamptz) t";
         let row = sql.query_one(query, &[&text]).await.map_err(Failure::from);
-        let row = row.map_err(|failure| if failure.transient { failure } else { failure.needs(FORMS) })?;
+        let row = row.map_err(|failure| if failure.is_transient() { failure } else { failure.needs(FORMS) })?;
         let instant = Timestamp::try_from(row.try_get::<_, std::time::SystemTime>(0)?)
             .map_err(|error| Failure::operator(error, FORMS))?;
         Ok(Moment { instant, shown: row.try_get(1)? })

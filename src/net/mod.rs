@@ -1,5 +1,6 @@
 //! Sockets, TLS and secrets, as both adapters need them.
 
+pub mod errors;
 pub mod secret;
 pub mod tls;
 pub mod wire;
@@ -12,10 +13,10 @@ use tokio::net::{TcpSocket, TcpStream, lookup_host};
 use crate::outbox::failure::{Failure, Result};
 
 /// How long a server has to answer something that takes it no real work.
-pub const PROMPTLY: Duration = Duration::from_secs(10);
+pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long a small write may take, which can wait for a lock, a disk or a standby.
-pub const BRIEF_WRITE: Duration = Duration::from_secs(30);
+pub const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 
 const LOCAL_BUFFER_BYTES: u32 = 48 * 1024;
 /// Loopback's own segments can outgrow so small a window, and then one moves only every 200 ms, by a timer.
@@ -85,14 +86,18 @@ pub async fn within<T, E: Into<Failure>>(
 ) -> Result<T> {
     match tokio::time::timeout(deadline, work).await {
         Ok(result) => result.map_err(Into::into),
-        Err(_) => Err(Failure::retry(format!("no answer within {} s", deadline.as_secs()))),
+        Err(_) => Err(Failure::outage(format!("no answer within {} s", deadline.as_secs()))),
     }
 }
 
 /// One failure for a list of servers that all failed. An operator is needed if any of them says so.
 pub fn all_failed(failures: Vec<Failure>) -> Failure {
-    let causes: Vec<&str> = failures.iter().map(|failure| failure.cause.as_str()).collect();
-    failures.iter().find(|failure| !failure.transient).cloned().unwrap_or_else(|| Failure::retry(causes.join("; ")))
+    let causes: Vec<&str> = failures.iter().map(Failure::cause).collect();
+    failures
+        .iter()
+        .find(|failure| !failure.is_transient())
+        .cloned()
+        .unwrap_or_else(|| Failure::outage(causes.join("; ")))
 }
 
 /// Whether a host name or a socket directory is on this machine.

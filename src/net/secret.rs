@@ -23,7 +23,7 @@ impl Secret {
             Self::File { path, was_read } => (path, was_read),
         };
         let unusable = |cause: &dyn std::fmt::Display| {
-            let failure = Failure::retry(format!("cannot use {}: {cause}", path.display()));
+            let failure = Failure::outage(format!("cannot use {}: {cause}", path.display()));
             // A file that was good before is probably being replaced.
             if was_read.get() { failure } else { failure.needs("put the URL in it, as UTF-8 text") }
         };

@@ -9,7 +9,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::{outbox::failure::Reason, relay::progress::Progress};
+use crate::{outbox::refusal::Reason, relay::progress::Progress};
 
 pub struct Metrics(Registry);
 

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{role::Role, shard::Shard};
+use super::{mark::Mark, role::Role, shard::Shard};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Definition {
     /// As SQL would name it. Once resolved, it is schema-qualified and quoted.
     pub table: String,
     pub publication: String,
+    /// An empty name leaves the role without a column.
     pub columns: BTreeMap<Role, String>,
     /// Pairs of a column and the header that carries it.
     pub header_columns: Vec<(String, String)>,
@@ -21,6 +22,14 @@ pub struct Definition {
     pub message_prefix: Option<String>,
     pub shard: Option<Shard>,
     pub stream: Option<StreamTarget>,
+    /// Roles whose value is a template.
+    #[serde(default)]
+    pub set: BTreeMap<Role, String>,
+    /// Pairs of a header and the template for its value.
+    #[serde(default)]
+    pub headers: Vec<(String, String)>,
+    #[serde(default)]
+    pub skip_when: Vec<Mark>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,6 +73,9 @@ impl Definition {
             message_prefix: None,
             shard: None,
             stream: None,
+            set: BTreeMap::new(),
+            headers: Vec::new(),
+            skip_when: Vec::new(),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Resolves a definition against a table: which column plays which role, and what the templates name.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -40,8 +40,22 @@ pub struct CloudEvents {
     pub source: Text,
 }
 
+/// The table that a mapping is for.
+#[derive(Clone, Debug, Default)]
+pub struct SourceTable {
+    pub schema: String,
+    pub name: String,
+    /// The name under which the slot knows the table: schema-qualified and quoted.
+    pub qualified: Arc<str>,
+    /// Set if `--table` matched the schema by a `*`. Equal aggregate ids of two tenants are then two aggregates.
+    pub is_tenant: bool,
+    /// The database's `TimeZone`, in which a time without a zone is read.
+    pub time_zone: String,
+}
+
 #[derive(Clone, Debug)]
 pub struct Mapping {
+    pub source: SourceTable,
     pub roles: BTreeMap<Role, Column>,
     /// Roles that may not go missing from a later shape of the table.
     pub required: Vec<Role>,
@@ -52,7 +66,7 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    pub fn resolve(definition: &Definition, columns: &[Column]) -> Result<Self> {
+    pub fn resolve(definition: &Definition, table: SourceTable, columns: &[Column]) -> Result<Self> {
         let roles = assign_roles(definition, columns)?;
         [Role::Id, Role::Payload].into_iter().try_for_each(|role| require(&roles, role, columns))?;
         let field = |name: &String| field(name, &roles, columns);
@@ -79,12 +93,13 @@ impl Mapping {
             }
             header_columns.push((field(column).map_err(|failure| failure.during("--header-column"))?, name));
         }
-        let source = utf8_percent_encode(&definition.table, URI_SEGMENT);
+        let source = utf8_percent_encode(&table.qualified, URI_SEGMENT);
         let prefix = if definition.stream.is_some() { "cloudEvents_" } else { "ce-" };
         let cloudevents = definition
             .cloudevents
             .then(|| CloudEvents { prefix, source: compact_str::format_compact!("/outbox-cdc/{source}") });
-        let mut mapping = Self { roles, required: Vec::new(), exchange, routing_key, header_columns, cloudevents };
+        let mut mapping =
+            Self { source: table, roles, required: Vec::new(), exchange, routing_key, header_columns, cloudevents };
 
         let mut required = vec![Role::Id, Role::Payload];
         required.extend(definition.columns.keys().filter(|role| role.is_published()));
@@ -103,6 +118,11 @@ impl Mapping {
 
     pub fn require(&self, role: Role) -> Result<&Column> {
         self.roles.get(&role).ok_or_else(|| missing(role, ""))
+    }
+
+    /// The column whose checksum goes into receipts.
+    pub fn payload_column(&self) -> Option<&Column> {
+        self.roles.get(&Role::Payload)
     }
 
     pub fn fields(&self) -> impl Iterator<Item = &Field> {
@@ -175,7 +195,7 @@ fn assign_roles(definition: &Definition, columns: &[Column]) -> Result<BTreeMap<
 }
 
 /// The column of that name, or else the only one with the same name in another case or spelling.
-fn named<'a>(name: &str, columns: &'a [Column]) -> Result<Option<&'a Column>> {
+pub fn named<'a>(name: &str, columns: &'a [Column]) -> Result<Option<&'a Column>> {
     if let Some(exact) = columns.iter().find(|column| column.name == name.trim_matches('"')) {
         return Ok(Some(exact));
     }
@@ -225,7 +245,7 @@ pub mod tests {
     }
 
     fn resolve(names: &str) -> Result<Mapping> {
-        Mapping::resolve(&Definition::standard("slot"), &columns(names))
+        Mapping::resolve(&Definition::standard("slot"), SourceTable::default(), &columns(names))
     }
 
     #[test]

@@ -9,7 +9,9 @@ use super::{
     Text,
     headers::{Header, Headers},
     lsn::Position,
-    printable, stable_hash,
+    printable,
+    receipt::RowKey,
+    stable_hash,
 };
 
 /// AMQP's limit on ids, names and routing keys.
@@ -43,6 +45,15 @@ pub struct Message {
     pub own_headers: Headers,
     /// Why the message has no destination. Such a message is refused without being sent.
     pub defect: Option<String>,
+    /// The row that the message was made from. A tableless message, and a row without an id, have none.
+    #[serde(default)]
+    pub row: Option<RowKey>,
+    /// Microseconds since 1970. Set only if the row asks to be sent later.
+    #[serde(skip)]
+    pub scheduled_for: Option<i64>,
+    /// The row matches `--skip-when`, so it is settled without being sent.
+    #[serde(skip)]
+    pub is_left_out: bool,
     #[serde(skip)]
     pub body: Bytes,
     /// The destination without the parts that come from an id.

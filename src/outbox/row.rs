@@ -3,6 +3,7 @@
 use std::{
     borrow::Cow,
     hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
 };
 
 use bytes::Bytes;
@@ -10,11 +11,12 @@ use compact_str::{ToCompactString, format_compact};
 
 use super::{
     Text,
-    failure::{Failure, Result},
+    failure::{Failure, Report, Result},
     headers::{self, Header, Headers, is_short_text},
     lsn::Position,
     mapping::{CloudEvents, Field, Mapping},
     message::Message,
+    receipt::{self, IdKind, RowKey},
     role::{Column, Kind, Role},
     template::{self, Part},
 };
@@ -50,17 +52,18 @@ pub struct Layout {
     routing_key: Vec<Part<Source>>,
     header_columns: Vec<(Source, Text)>,
     cloudevents: Option<CloudEvents>,
+    table: Arc<str>,
 }
 
 impl Layout {
     pub fn new(mapping: &Mapping, columns: Vec<Column>) -> Result<Self> {
         let index = |name: &str| columns.iter().position(|column| column.name == name);
         let missing = |name: &str| {
-            Failure::operator(
+            Failure::Unmappable(Report::new(
                 format!("a row in the WAL has no column {name}, which messages are made from"),
                 "put the column back, or name the one that the row has with --column; \
                  `outbox-cdc slot reset` sends the waiting rows from the table as it is now",
-            )
+            ))
         };
         let mut roles = [None; Role::ALL.len()];
         for role in Role::ALL {
@@ -86,6 +89,7 @@ impl Layout {
             routing_key: template::bind(&mapping.routing_key, source)?,
             header_columns: header_columns.collect::<Result<_>>()?,
             cloudevents: mapping.cloudevents.clone(),
+            table: mapping.source.qualified.clone(),
             roles,
             columns,
         })
@@ -105,6 +109,7 @@ impl Layout {
             event_type: text(Role::EventType),
             aggregate_type: text(Role::AggregateType),
             aggregate_id: text(Role::AggregateId),
+            row: row.key(),
             position: origin.position,
             timestamp: origin.timestamp,
             own_headers: Headers::with_capacity(6 + self.header_columns.len()),
@@ -144,6 +149,21 @@ impl Row<'_> {
 
     fn role(&self, role: Role) -> Option<Cow<'_, str>> {
         self.text(self.layout.roles[role as usize]?)
+    }
+
+    fn key(&self) -> Option<RowKey> {
+        let Layout { roles, columns, table, .. } = self.layout;
+        let id_column = roles[Role::Id as usize]?;
+        let id_kind = IdKind::of(columns[id_column].kind);
+        let payload = roles[Role::Payload as usize].and_then(|index| self.bytes(index)).unwrap_or_default();
+        let needs_checksum = id_kind.needs_checksum(roles[Role::CreatedAt as usize].is_some());
+        Some(RowKey {
+            table: table.clone(),
+            id: self.text(id_column)?.into(),
+            id_kind,
+            created: self.role(Role::CreatedAt).map(Text::from),
+            checksum: needs_checksum.then(|| receipt::checksum(payload)),
+        })
     }
 
     fn typed(&self, index: usize) -> Option<Header> {
@@ -302,7 +322,8 @@ mod tests {
     fn message(routing_key: &str, values: [Option<&str>; 5]) -> Message {
         let columns = columns("id aggregate_id type headers payload");
         let definition = Definition { routing_key: routing_key.into(), ..Definition::standard("slot") };
-        let layout = Layout::new(&Mapping::resolve(&definition, &columns).unwrap(), columns).unwrap();
+        let layout =
+            Layout::new(&Mapping::resolve(&definition, Default::default(), &columns).unwrap(), columns).unwrap();
         layout.message(&values.map(|value| value.map(str::as_bytes)), Origin::default())
     }
 

@@ -81,7 +81,7 @@ impl Tableless {
         if values[Role::Id as usize].is_none_or(<[u8]>::is_empty) {
             return Err("its outbox_id is null or empty".into());
         }
-        Ok(self.layout.message(&values, origin))
+        Ok(Message { row: None, ..self.layout.message(&values, origin) })
     }
 }
 
@@ -92,7 +92,8 @@ mod tests {
 
     fn read(content: &str) -> Message {
         let definition = Definition { routing_key: "{aggregatetype}.{type}".into(), ..Definition::standard("slot") };
-        let mapping = Mapping::resolve(&definition, &columns("id aggregatetype type payload")).unwrap();
+        let mapping =
+            Mapping::resolve(&definition, Default::default(), &columns("id aggregatetype type payload")).unwrap();
         Tableless::new(&mapping).unwrap().message(content.as_bytes(), Lsn(0xAB), true, Origin::default())
     }
 

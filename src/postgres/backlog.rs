@@ -2,7 +2,7 @@
 
 use super::{literal, name::SlotName, outbox_table::OutboxTable, reader::Reader, replication::Replication};
 use crate::{
-    net::{PROMPTLY, within},
+    net::{RESPONSE_TIMEOUT, within},
     outbox::{
         cursor::Checkpoint,
         failure::{Failure, Result},
@@ -19,7 +19,7 @@ pub async fn peek<'a>(
 ) -> Result<Reader<'a>> {
     let copy = format!("outbox_cdc_peek_{}", replication.pid.unsigned_abs());
     let command = format!("SELECT pg_copy_logical_replication_slot({}, '{copy}', true)", literal(slot));
-    within(PROMPTLY, replication.query(&command))
+    within(RESPONSE_TIMEOUT, replication.query(&command))
         .await
         .map_err(|failure: Failure| failure.during("cannot copy the slot"))?;
     Reader::start(replication, &copy, outbox, Checkpoint { lsn: from, count: 0 }).await

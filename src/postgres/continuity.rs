@@ -8,8 +8,9 @@ use super::{
     outbox_table::OutboxTable,
     publication,
     replication::{Replication, System},
-    server::{Server, Sql},
+    server::Server,
     slot::Slot,
+    sql::Sql,
 };
 use crate::outbox::{
     failure::{Failure, Result},

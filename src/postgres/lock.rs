@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use tokio_postgres::types::Type;
 
-use super::{name::SlotName, server::Sql};
+use super::{name::SlotName, sql::Sql};
 use crate::{
-    net::{PROMPTLY, within},
+    net::{RESPONSE_TIMEOUT, within},
     outbox::{
         failure::{Failure, Result},
         stable_hash,
@@ -42,7 +42,7 @@ pub struct Lock {
 impl Lock {
     pub async fn for_relay(sql: Sql, slot: &SlotName) -> Result<Self> {
         let query = format!("SELECT pg_backend_pid(), set_config('idle_session_timeout', '{RELAY_SILENCE}', false)");
-        let pid = within(PROMPTLY, sql.query_typed_one(&query, &[])).await?.try_get(0)?;
+        let pid = within(RESPONSE_TIMEOUT, sql.query_typed_one(&query, &[])).await?.try_get(0)?;
         Ok(Self { sql, key: key(slot), pid })
     }
 
@@ -61,7 +61,7 @@ impl Lock {
 
     async fn ask(&self, condition: &str) -> Result<bool> {
         let query = format!("SELECT {condition}, pg_backend_pid()");
-        let row = within(PROMPTLY, self.sql.query_typed_one(&query, &[(&self.key, Type::INT4)])).await?;
+        let row = within(RESPONSE_TIMEOUT, self.sql.query_typed_one(&query, &[(&self.key, Type::INT4)])).await?;
         if row.try_get::<_, i32>(1)? != self.pid {
             let cause = "a connection pooler moved the session to another server process";
             return Err(Failure::operator(cause, "point --database-url at Postgres itself"));

@@ -3,6 +3,7 @@
 pub mod backlog;
 pub mod conninfo;
 pub mod continuity;
+pub mod errors;
 pub mod framing;
 pub mod lock;
 pub mod name;
@@ -16,9 +17,11 @@ pub mod scan;
 pub mod server;
 pub mod settings;
 pub mod slot;
+pub mod sql;
 pub mod state;
 pub mod statements;
 pub mod table;
+pub mod types;
 pub mod writers;
 
 use std::error::Error;
@@ -26,28 +29,10 @@ use std::error::Error;
 pub use postgres_protocol::escape::{escape_identifier as identifier, escape_literal as literal};
 use tokio_postgres::types::{FromSql, PgLsn, Type};
 
-use crate::outbox::{failure::Failure, lsn::Lsn};
+use crate::outbox::lsn::Lsn;
 
 /// The remedy for a slot that can no longer be trusted to have carried every row.
 pub const RESET: &str = "`outbox-cdc slot reset` repairs it and sends what was missed from the table";
-
-impl From<tokio_postgres::Error> for Failure {
-    fn from(error: tokio_postgres::Error) -> Self {
-        if let Some(reported) = error.as_db_error() {
-            return Failure::postgres(reported.code().code(), reported.message(), reported.hint());
-        }
-        match error.source() {
-            Some(source) => match source.downcast_ref::<std::io::Error>() {
-                Some(io) => Failure::io(io),
-                // The client's own objections: no password, no TLS, no channel binding.
-                None => {
-                    Failure::operator(format!("{error}: {source}"), "correct --database-url, or the server's settings")
-                }
-            },
-            None => Failure::retry(error),
-        }
-    }
-}
 
 impl FromSql<'_> for Lsn {
     fn from_sql(kind: &Type, raw: &[u8]) -> Result<Self, Box<dyn Error + Sync + Send>> {

@@ -4,13 +4,13 @@
 
 use super::{
     identifier,
-    server::Sql,
+    sql::Sql,
     table::{Leaf, Table},
 };
 use crate::outbox::{
     definition::Definition,
     failure::{Failure, Result},
-    mapping::Mapping,
+    mapping::{Mapping, SourceTable},
     role::{Kind, Role},
 };
 
@@ -41,8 +41,15 @@ impl OutboxTable {
             Failure::operator(format!("the table {} does not exist", definition.table), remedy)
         })?;
         definition.table.clone_from(&table.qualified);
-        let mapping =
-            Mapping::resolve(&definition, &table.columns).map_err(|failure| failure.during(&table.qualified))?;
+        let source = SourceTable {
+            schema: table.schema.clone(),
+            name: table.name.clone(),
+            qualified: table.qualified.as_str().into(),
+            is_tenant: false,
+            time_zone: sql.query_one_scalar("SELECT current_setting('TimeZone')", &[]).await?,
+        };
+        let mapping = Mapping::resolve(&definition, source, &table.columns)
+            .map_err(|failure| failure.during(&table.qualified))?;
         let row_filter = definition.shard.map(|shard| {
             let key = mapping.require(Role::AggregateId)?;
             shard.condition(&identifier(&key.name), key.kind).ok_or_else(|| {

@@ -9,8 +9,8 @@ use tokio_postgres::types::Type;
 use super::{
     continuity, literal,
     outbox_table::OutboxTable,
-    server::Sql,
     slot,
+    sql::Sql,
     state::{
         held, proof,
         record::{Phase, Record},
@@ -156,12 +156,7 @@ impl<'a> Plan<'a> {
                 Ok(qualifies)
             });
             match attempt.await {
-                Err(failure) => match failure.sqlstate.as_deref() {
-                    Some("55P03" | "40P01") => tokio::time::sleep(Duration::from_millis(500)).await,
-                    // Another relay or command removed it first.
-                    Some("42P01") => return Ok(Some(false)),
-                    _ => return Err(failure),
-                },
+                Err(Failure::Contention(_)) => tokio::time::sleep(Duration::from_millis(500)).await,
                 done => return done.map(Some),
             }
         }

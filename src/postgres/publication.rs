@@ -2,12 +2,7 @@
 
 use tokio_postgres::{SimpleQueryMessage, types::Type};
 
-use super::{
-    RESET, identifier, literal,
-    outbox_table::OutboxTable,
-    server::{Server, Sql},
-    statements,
-};
+use super::{RESET, identifier, literal, outbox_table::OutboxTable, server::Server, sql::Sql, statements};
 use crate::outbox::failure::{Failure, Result};
 
 /// The oid and xmin of each catalog row that puts the table into the publication, or `None` if there
@@ -107,7 +102,7 @@ pub async fn create(server: &Server, sql: &Sql, outbox: &OutboxTable) -> Result<
 /// Makes [`check`] pass, and leaves the publication's other tables and operations as they are.
 pub async fn repair(server: &Server, sql: &Sql, outbox: &OutboxTable) -> Result<()> {
     match check(server, sql, outbox).await {
-        Err(failure) if !failure.transient => {}
+        Err(failure) if !failure.is_transient() => {}
         sound => return sound,
     }
     let query = "

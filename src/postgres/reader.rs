@@ -89,7 +89,7 @@ impl<'a> Reader<'a> {
                 Frame::CopyBoth | Frame::Other(postgres_protocol::message::backend::Message::ParameterStatus(_)) => {
                     None
                 }
-                Frame::Other(_) => return Err(Failure::retry("Postgres ended the replication stream")),
+                Frame::Other(_) => return Err(Failure::outage("Postgres ended the replication stream")),
             };
             if event.is_some() {
                 return Ok(event);

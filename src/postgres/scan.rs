@@ -5,11 +5,7 @@ use std::pin::Pin;
 use futures_util::TryStreamExt;
 use tokio_postgres::{SimpleQueryMessage, SimpleQueryStream};
 
-use super::{
-    identifier,
-    outbox_table::OutboxTable,
-    server::{Server, Sql},
-};
+use super::{identifier, outbox_table::OutboxTable, server::Server, sql::Sql};
 use crate::outbox::{
     failure::Result,
     message::Message,

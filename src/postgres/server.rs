@@ -1,14 +1,16 @@
 //! Chooses the primary among the hosts, and opens SQL connections to it.
 
-use std::{ops::Deref, sync::Arc, time::SystemTime};
+use std::{sync::Arc, time::SystemTime};
 
 use rustls::ClientConfig;
 use tokio::net::UnixStream;
-use tokio_postgres::{Client, Config, config::SslMode, tls::MakeTlsConnect};
+use tokio_postgres::{Config, config::SslMode, tls::MakeTlsConnect};
 use tokio_postgres_rustls::MakeRustlsConnect;
-use tokio_util::task::AbortOnDropHandle;
 
-use super::settings::{Host, Settings};
+use super::{
+    settings::{Host, Settings},
+    sql::{SESSION_SETTINGS, Sql},
+};
 use crate::{
     net::{
         self, Input,
@@ -21,33 +23,6 @@ use crate::{
 
 const OLDEST_VERSION: i32 = 14;
 
-/// Sent at start-up, where they override the database's and the role's settings. A pooler refuses
-/// them, which is wanted: advisory locks and replication need a session of their own.
-const SESSION_SETTINGS: [&str; 17] = [
-    // Values must read the same whatever the server's habits are.
-    "DateStyle=ISO",
-    "IntervalStyle=postgres",
-    "bytea_output=hex",
-    "extra_float_digits=3",
-    // A row-level policy must fail a scan, not shorten it.
-    "row_security=off",
-    // Postgres 18 reports skipped rows as a warning.
-    "client_min_messages=warning",
-    // The relay's bookkeeping must not wait for an absent standby, nor be lost in a crash.
-    "synchronous_commit=local",
-    "default_transaction_isolation=read\\ committed",
-    "statement_timeout=0",
-    "lock_timeout=0",
-    "idle_in_transaction_session_timeout=0",
-    "idle_session_timeout=0",
-    "jit=off",
-    // The server must let go of the slot when the relay's host disappears.
-    "wal_sender_timeout=30s",
-    "tcp_keepalives_idle=10",
-    "tcp_keepalives_interval=5",
-    "tcp_keepalives_count=3",
-];
-
 /// One running primary. Every connection opened through it reaches that same process, or fails.
 #[derive(Clone)]
 pub struct Server {
@@ -59,36 +34,6 @@ pub struct Server {
     pub wal_input: Input,
     pub(super) tls: Arc<ClientConfig>,
     started: Option<SystemTime>,
-}
-
-/// An SQL connection. Dropping it closes the socket at once, whatever query is running.
-pub struct Sql {
-    client: Client,
-    _connection: AbortOnDropHandle<std::result::Result<(), tokio_postgres::Error>>,
-}
-
-impl Deref for Sql {
-    type Target = Client;
-
-    fn deref(&self) -> &Client {
-        &self.client
-    }
-}
-
-impl Sql {
-    /// Runs `work`, which uses this connection, between `begin` and a commit. Nothing else may use the
-    /// connection meanwhile.
-    pub async fn atomically<T>(&self, begin: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let done = async {
-            self.batch_execute(begin).await?;
-            work.await
-        };
-        let result = done.await;
-        let ended = self.batch_execute(if result.is_ok() { "COMMIT" } else { "ROLLBACK" }).await;
-        let value = result?;
-        ended?;
-        Ok(value)
-    }
 }
 
 impl Server {
@@ -128,7 +73,7 @@ impl Server {
             self.ssl_mode = *mode;
             match self.open().await {
                 // Only pg_hba.conf or the handshake can take a different view of the other kind of connection.
-                Err(failure) if !failure.transient && matches!(failure.sqlstate.as_deref(), None | Some("28000")) => {
+                Err(failure @ Failure::Handshake(_)) => {
                     failures.push(failure);
                 }
                 other => return other,
@@ -149,7 +94,7 @@ impl Server {
             let mut tls = MakeRustlsConnect::new(ClientConfig::clone(&self.tls));
             let Ok(tls) = MakeTlsConnect::<Box<dyn Socket>>::make_tls_connect(&mut tls, &self.host.name);
             let (client, connection) = config.connect_raw(self.socket(Input::Ordinary).await?, tls).await?;
-            let sql = Sql { client, _connection: AbortOnDropHandle::new(tokio::spawn(connection)) };
+            let sql = Sql::new(client, connection);
             self.examine(&sql).await?;
             Ok::<_, Failure>(sql)
         })
@@ -172,14 +117,14 @@ impl Server {
             ));
         }
         if *self.started.get_or_insert(row.try_get(1)?) != row.try_get::<_, SystemTime>(1)? {
-            return Err(Failure::retry("it has restarted, or another server has its address"));
+            return Err(Failure::outage("it has restarted, or another server has its address"));
         }
         // Not an operator's matter: in a failover the right server is a standby until it is promoted.
         if row.try_get(2)? {
-            return Err(Failure::retry("it is a standby, and the slot is read on the primary"));
+            return Err(Failure::outage("it is a standby, and the slot is read on the primary"));
         }
         if row.try_get(3)? && self.settings.must_be_writable {
-            return Err(Failure::retry("it is read-only, and target_session_attrs is read-write"));
+            return Err(Failure::outage("it is read-only, and target_session_attrs is read-write"));
         }
         Ok(())
     }

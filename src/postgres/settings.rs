@@ -12,7 +12,7 @@ use tokio_postgres::config::{ChannelBinding, SslMode};
 use super::conninfo::{self, Keywords};
 use crate::{
     net::{
-        Keepalive, PROMPTLY,
+        Keepalive, RESPONSE_TIMEOUT,
         tls::{TlsSettings, Trust},
     },
     outbox::failure::{Failure, Result},
@@ -140,7 +140,7 @@ impl Settings {
             hosts: hosts(&mut options, &user, &database)?,
             options: options.text("options").unwrap_or_default(),
             application_name: options.text("application_name").unwrap_or_else(|| "outbox-cdc".into()),
-            connect_timeout: options.seconds("connect_timeout")?.unwrap_or(PROMPTLY),
+            connect_timeout: options.seconds("connect_timeout")?.unwrap_or(RESPONSE_TIMEOUT),
             keepalive: Keepalive {
                 enabled: options.choice("keepalives", &["1", "0"])? == "1",
                 idle: options.seconds("keepalives_idle")?.unwrap_or(standard.idle),

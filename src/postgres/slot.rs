@@ -4,12 +4,7 @@ use std::time::Duration;
 
 use tokio_postgres::types::{PgLsn, Type};
 
-use super::{
-    RESET, identifier,
-    name::SlotName,
-    replication::Replication,
-    server::{Server, Sql},
-};
+use super::{RESET, identifier, name::SlotName, replication::Replication, server::Server, sql::Sql};
 use crate::outbox::{
     failure::{Failure, Result},
     lsn::Lsn,
@@ -82,7 +77,7 @@ impl Slot {
                 RESET,
             ));
         }
-        self.confirmed.ok_or_else(|| Failure::retry(format!("the slot {name} is still being created")))
+        self.confirmed.ok_or_else(|| Failure::outage(format!("the slot {name} is still being created")))
     }
 }
 
@@ -97,14 +92,14 @@ pub async fn vacate(server: &Server, sql: &Sql, name: &SlotName) -> Result<Optio
         let query = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid = $1
                      AND application_name IN ($2, 'outbox-cdc')";
         match sql.execute(query, &[&pid, &server.settings.application_name]).await.map_err(Failure::from) {
-            Err(failure) if !failure.is_denial() => return Err(failure),
+            Err(failure) if !matches!(failure, Failure::Denied(_)) => return Err(failure),
             _ => tokio::time::sleep(Duration::from_millis(20)).await,
         }
     }
     let query = "SELECT format('process %s (%s)', active_pid, application_name) FROM pg_replication_slots
                  JOIN pg_stat_activity ON pid = active_pid WHERE slot_name = $1";
     let reader: Option<String> = sql.query_opt_scalar(query, &[&&**name]).await?;
-    Err(Failure::retry(format!("the slot {name} is being read by {}", reader.as_deref().unwrap_or("another process"))))
+    Err(Failure::outage(format!("the slot {name} is being read by {}", reader.as_deref().unwrap_or("another process"))))
 }
 
 /// Returns where the slot starts, and a snapshot of exactly what it will not carry. The snapshot lasts

@@ -1,10 +1,8 @@
 //! What the catalogs say about the outbox table.
 
-use std::collections::HashMap;
-
 use tokio_postgres::types::Type;
 
-use super::{name::TableName, server::Sql};
+use super::{name::TableName, sql::Sql, types::Types};
 use crate::outbox::{
     failure::{Failure, Result},
     role::{Column, Kind},
@@ -21,8 +19,7 @@ pub struct Table {
     /// Columns that the server fills in.
     pub defaulted: Vec<String>,
     pub is_partitioned: bool,
-    /// The kinds of the domains among the column types.
-    domains: HashMap<u32, Kind>,
+    types: Types,
 }
 
 /// A relation that stores rows: the table itself, or one of its partitions.
@@ -58,7 +55,7 @@ impl Table {
             is_partitioned: row.try_get::<_, &str>(4)? == "p",
             columns: Vec::new(),
             defaulted: Vec::new(),
-            domains: HashMap::new(),
+            types: Types::load(sql).await?,
         };
         if !table.is_partitioned && row.try_get::<_, &str>(4)? != "r" {
             return Err(Failure::operator(
@@ -71,7 +68,6 @@ impl Table {
                      WHERE a.attrelid = $1 AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum";
         for row in sql.query_typed(query, &[(&table.oid, Type::OID)]).await? {
             let column = Column { name: row.try_get(0)?, kind: table.kind_of(row.try_get(2)?) };
-            table.domains.insert(row.try_get(1)?, column.kind);
             table.defaulted.extend(row.try_get::<_, bool>(3)?.then(|| column.name.clone()));
             table.columns.push(column);
         }
@@ -79,17 +75,7 @@ impl Table {
     }
 
     pub fn kind_of(&self, type_oid: u32) -> Kind {
-        match Type::from_oid(type_oid) {
-            Some(Type::JSON | Type::JSONB) => Kind::Json,
-            Some(Type::BYTEA) => Kind::Bytes,
-            Some(Type::TEXT | Type::VARCHAR) => Kind::Text,
-            Some(Type::UUID) => Kind::Uuid,
-            Some(Type::INT2 | Type::INT4 | Type::INT8) => Kind::Integer,
-            Some(Type::NUMERIC | Type::FLOAT4 | Type::FLOAT8) => Kind::Decimal,
-            Some(Type::BOOL) => Kind::Bool,
-            Some(Type::TIMESTAMP | Type::TIMESTAMPTZ | Type::DATE) => Kind::Time,
-            _ => self.domains.get(&type_oid).copied().unwrap_or(Kind::Other),
-        }
+        self.types.kind_of(type_oid)
     }
 
     /// Reads only catalogs, so it does not queue behind a lock on the table.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::{
     outbox_table::OutboxTable,
-    server::Sql,
+    sql::Sql,
     state::record::{Blocker, Record},
 };
 use crate::outbox::failure::Result;

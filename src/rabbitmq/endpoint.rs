@@ -7,7 +7,7 @@ use url::Url;
 
 use crate::{
     net::{
-        PROMPTLY,
+        RESPONSE_TIMEOUT,
         tls::{TlsSettings, Trust},
     },
     outbox::failure::{Failure, Result},
@@ -121,7 +121,7 @@ fn node(text: &str, protocol: Protocol) -> std::result::Result<Endpoint, String>
         external_auth: false,
         heartbeat_seconds: 10,
         frame_max: None,
-        connect_timeout: PROMPTLY,
+        connect_timeout: RESPONSE_TIMEOUT,
     };
     let mut tls = TlsSettings { check_name: true, ..TlsSettings::default() };
     let (mut certificate, mut key) = (None, None);

@@ -2,6 +2,7 @@
 
 pub mod amqp;
 pub mod endpoint;
+mod replies;
 pub mod stream;
 mod transport;
 
@@ -15,11 +16,8 @@ use self::{
 use crate::{
     net::{self, secret::Secret},
     outbox::{
-        cursor::Ticket,
-        definition::StreamTarget,
-        failure::{Refusal, Result},
-        message::Message,
-        publishing_id::Hole,
+        cursor::Ticket, definition::StreamTarget, failure::Result, message::Message, publishing_id::Hole,
+        refusal::Refusal,
     },
 };
 
@@ -103,7 +101,7 @@ impl Publisher {
 
     pub async fn prepare(&mut self, exchange: &str) -> Result<Option<Refusal>> {
         match self {
-            Self::Amqp(amqp) => net::within(net::PROMPTLY, amqp.prepare(exchange)).await,
+            Self::Amqp(amqp) => net::within(net::RESPONSE_TIMEOUT, amqp.prepare(exchange)).await,
             Self::Stream(_) => Ok(None),
         }
     }

@@ -57,7 +57,7 @@ impl Transport {
         }
         let received = self.wire.poll_exchange(context)?;
         if received.is_pending() && is_overdue {
-            return Poll::Ready(Err(Failure::retry("the broker's heartbeats have stopped")));
+            return Poll::Ready(Err(Failure::outage("the broker's heartbeats have stopped")));
         }
         ready!(received);
         self.last_heard = Instant::now();

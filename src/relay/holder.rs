@@ -4,10 +4,10 @@ use std::{convert::Infallible, time::Duration};
 
 use super::{delivery::Delivery, shared::Session};
 use crate::{
-    net::{BRIEF_WRITE, within},
+    net::{WRITE_TIMEOUT, within},
     outbox::failure::Result,
     postgres::{
-        server::Sql,
+        sql::Sql,
         state::held::{Copy, Held},
     },
 };
@@ -40,13 +40,13 @@ pub async fn run(session: &Session<'_>, delivery: &Delivery<'_>) -> Result<Infal
                     refresh(store, delivery).await?;
                 }
                 let stuck = delivery.window().stuck().map(|entry| entry.message.clone());
-                if let Some(message) = stuck && within(BRIEF_WRITE, store.is_requested(&message)).await? {
+                if let Some(message) = stuck && within(WRITE_TIMEOUT, store.is_requested(&message)).await? {
                     delivery.update(|window, _| window.hold_stuck(&message.id));
                 }
             }
             () = delivery.until(|window| window.to_hold().next().is_some()) => {
                 let copies: Vec<Copy> = delivery.window().to_hold().map(Copy::from).collect();
-                let stored = within(BRIEF_WRITE, store.store(&copies, session.options.max_attempts)).await;
+                let stored = within(WRITE_TIMEOUT, store.store(&copies, session.options.max_attempts)).await;
                 stored.map_err(|failure| failure.during("storing held messages on the synchronous standbys"))?;
                 signals.any_held.set(true);
                 delivery.update(|window, _| window.stored(copies.len()));

@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{delivery::Delivery, shared::Session};
 use crate::{
-    net::{BRIEF_WRITE, within},
+    net::{WRITE_TIMEOUT, within},
     outbox::{Text, failure::Result, horizon::Samples, lsn::Lsn},
     postgres::{
         RESET, continuity, publication,
@@ -123,13 +123,13 @@ impl<'a> Keeper<'a> {
         let (unmarked, undoubted) = (ledger.unmarked.take(), ledger.undoubted.take());
         for ids in unmarked.chunks(5_000) {
             let (statement, ids) = (outbox.mark_published()?, ids.iter().map(Text::as_str).collect::<Vec<_>>());
-            let marked = within(BRIEF_WRITE, sql.execute(&statement, &[&ids])).await;
+            let marked = within(WRITE_TIMEOUT, sql.execute(&statement, &[&ids])).await;
             marked.map_err(|failure| failure.during("marking rows as published"))?;
             ledger.has_settled.set(true);
         }
         if !undoubted.is_empty() {
             let ids: Vec<&str> = undoubted.iter().map(Text::as_str).collect();
-            within(BRIEF_WRITE, proof::clear_doubts(sql, &self.record, Some(&ids))).await?;
+            within(WRITE_TIMEOUT, proof::clear_doubts(sql, &self.record, Some(&ids))).await?;
         }
         Ok(())
     }
@@ -137,7 +137,7 @@ impl<'a> Keeper<'a> {
     /// Fails if the slot may have stopped carrying some of the table's rows.
     async fn check_coverage(&mut self) -> Result<()> {
         let Session { server, sql, outbox, ledger, has_state, .. } = self.session;
-        let fingerprint = within(BRIEF_WRITE, publication::fingerprint(server, sql, outbox)).await?;
+        let fingerprint = within(WRITE_TIMEOUT, publication::fingerprint(server, sql, outbox)).await?;
         self.record.identity.check_publication(fingerprint.as_deref(), outbox)?;
         self.leaves = outbox.table.leaves(sql, &outbox.definition.publication).await?;
         self.leaves.iter().try_for_each(Leaf::check)?;

@@ -10,7 +10,8 @@ use crate::{
     outbox::{
         Text, backoff,
         cursor::Ticket,
-        failure::{Failure, Reason, Refusal, Result},
+        failure::{Failure, Result},
+        refusal::{Reason, Refusal},
         window::Window,
     },
     postgres::state::record::Blocker,
@@ -89,7 +90,7 @@ impl<'a> Link<'a> {
         loop {
             match self.connected(delivery).await {
                 Ok(Publisher::Stream(stream)) if stream.has_hole => {
-                    return Failure::retry("the stream may lack a message that it would now take for a duplicate");
+                    return Failure::outage("the stream may lack a message that it would now take for a duplicate");
                 }
                 Ok(_) => {}
                 Err(failure) => return failure,
@@ -108,7 +109,7 @@ impl<'a> Link<'a> {
     }
 
     async fn back_off(&mut self, delivery: &Delivery<'_>, failure: Failure) -> Result<()> {
-        if !failure.transient {
+        if !failure.is_transient() {
             return Err(failure);
         }
         self.failures += 1;
@@ -120,7 +121,7 @@ impl<'a> Link<'a> {
         block(
             delivery,
             Some(Blocker::new(
-                format!("the broker is not answering: {}", failure.cause),
+                format!("the broker is not answering: {}", failure.cause()),
                 "bring it back; the relay keeps trying",
             )),
         );
@@ -129,7 +130,7 @@ impl<'a> Link<'a> {
     }
 
     async fn exchange_with(&mut self, delivery: &Delivery<'_>) -> Result<std::convert::Infallible> {
-        let publisher = self.publisher.as_mut().ok_or_else(|| Failure::retry("not connected"))?;
+        let publisher = self.publisher.as_mut().ok_or_else(|| Failure::outage("not connected"))?;
         let (mut events, mut is_blocked, mut heard_at) = (Vec::new(), false, Instant::now());
         let mut watchdog = tokio::time::interval(Duration::from_secs(1));
         watchdog.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -162,7 +163,7 @@ impl<'a> Link<'a> {
                     let deadline = CONFIRM_DEADLINE * (1 << self.deadlines_missed.min(MAX_DOUBLINGS));
                     if !is_blocked && heard_at.elapsed() > deadline {
                         self.deadlines_missed += 1;
-                        return Err(Failure::retry(format!("no confirm within {} s", deadline.as_secs())));
+                        return Err(Failure::outage(format!("no confirm within {} s", deadline.as_secs())));
                     }
                 }
                 () = delivery.changed() => {}

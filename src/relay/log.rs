@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use crate::outbox::{
-    failure::Refusal,
+    refusal::Refusal,
     window::{Entry, Outcome},
 };
 

@@ -97,7 +97,7 @@ async fn reconnect(options: &Options, progress: &Progress, shutdown: &Cancellati
         match ending {
             Ok(Ending::Drained) => return Ok(()),
             Ok(Ending::Stopped) => failures = 0,
-            Err(failure) if failure.transient => {
+            Err(failure) if failure.is_transient() => {
                 failures = if started.elapsed() > Duration::from_secs(10) { 1 } else { failures + 1 };
                 tracing::warn!(attempt = failures, error_class = "retry", "{failure}; connecting to Postgres again");
                 progress.postgres_reconnects.inc();

@@ -44,7 +44,7 @@ pub async fn acquire(
         open_table(options, &lock.sql).await?;
         match options.broker.connect(None).await {
             Ok(publisher) => publisher.close().await,
-            Err(failure) if failure.transient => tracing::warn!("{failure}"),
+            Err(failure) if failure.is_transient() => tracing::warn!("{failure}"),
             Err(failure) => return Err(failure),
         }
         std::future::pending().await

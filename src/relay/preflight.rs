@@ -10,7 +10,7 @@ use crate::{
     postgres::{
         outbox_table::OutboxTable,
         publication,
-        server::Sql,
+        sql::Sql,
         state::{self, record::Record},
     },
 };
@@ -37,7 +37,7 @@ pub async fn open_table(options: &Options, sql: &Sql) -> Result<OutboxTable> {
 
 pub async fn has_state(options: &Options, sql: &Sql) -> Result<bool> {
     let denial = match state::prepare(sql).await {
-        Err(failure) if failure.is_denial() => failure,
+        Err(failure) if matches!(failure, Failure::Denied(_)) => failure,
         other => return other.map(|()| true),
     };
     let needs = [

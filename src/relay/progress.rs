@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use prometheus_client::metrics::{counter::Counter, histogram::Histogram};
 
 use crate::{
-    outbox::failure::Reason,
+    outbox::refusal::Reason,
     postgres::state::{held::Counts, record::Blocker},
 };
 

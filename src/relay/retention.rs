@@ -11,7 +11,7 @@ use crate::{
     postgres::{
         outbox_table::OutboxTable,
         prune::{self, Plan, Scope},
-        server::Sql,
+        sql::Sql,
     },
 };
 

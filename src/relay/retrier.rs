@@ -8,7 +8,7 @@ use std::{
 
 use super::{delivery::Delivery, link::Link, log, shared::Session};
 use crate::{
-    net::{BRIEF_WRITE, within},
+    net::{WRITE_TIMEOUT, within},
     outbox::{
         backoff,
         cursor::Checkpoint,
@@ -39,7 +39,7 @@ pub async fn run(session: &Session<'_>) -> Result<Infallible> {
             count_at = Instant::now() + COUNT_INTERVAL.max(started.elapsed() * 100);
         }
         let started = Instant::now();
-        let mut due = if session.stop.is_cancelled() { Vec::new() } else { within(BRIEF_WRITE, store.due()).await? };
+        let mut due = if session.stop.is_cancelled() { Vec::new() } else { within(WRITE_TIMEOUT, store.due()).await? };
         session.held.nothing_due.set(due.is_empty());
         if due.is_empty() {
             // An idle connection that nobody reads would miss its heartbeats.
@@ -106,7 +106,7 @@ async fn attempt(session: &Session<'_>, store: Held<'_>, link: &mut Link<'_>, du
             }
         }
     }
-    within(BRIEF_WRITE, store.record(&released, &refused)).await?;
+    within(WRITE_TIMEOUT, store.record(&released, &refused)).await?;
     delivered.into_iter().for_each(|(entry, outcome)| session.ledger.settle(entry, outcome));
     session.held.released.update(|earlier| earlier || !released.is_empty());
     Ok(!released.is_empty())

@@ -61,7 +61,7 @@ async fn own(
         let ((sql, outbox), mut replication) = (described?, replication?);
         // A wrong password must show before there is a slot to hold WAL. An outage need not delay the slot.
         if let Err(failure) = link.try_connect(outbox.mapping.fixed_exchange().as_deref()).await
-            && !failure.transient
+            && !failure.is_transient()
         {
             return Err(failure);
         }

@@ -18,8 +18,9 @@ use crate::{
         outbox_table::OutboxTable,
         publication,
         replication::Replication,
-        server::{Server, Sql},
+        server::Server,
         slot::{self, Slot},
+        sql::Sql,
         state::{
             self, backfill, proof,
             record::{Blocker, Phase, Record, Start},
@@ -187,7 +188,7 @@ impl Setup<'_> {
         let record = Record::new(self.slot, self.outbox.definition.clone(), identity, Phase::Creating(start));
         record.save(self.sql).await?;
         let built = self.build(replication, record).await;
-        if built.as_ref().is_err_and(|failure| !failure.transient) {
+        if built.as_ref().is_err_and(|failure| !failure.is_transient()) {
             slot::drop(self.server, self.sql, self.slot).await?;
             Record::forget(self.sql, self.slot).await?;
         }

@@ -16,10 +16,7 @@ use crate::{
         lsn::Lsn,
         window::{Entry, Outcome},
     },
-    postgres::{
-        outbox_table::OutboxTable,
-        server::{Server, Sql},
-    },
+    postgres::{outbox_table::OutboxTable, server::Server, sql::Sql},
 };
 
 /// Reading pauses while this many delivered rows wait to be marked.

@@ -96,7 +96,7 @@ impl<'a> Streaming<'a> {
             if !is_reading {
                 session.ledger.heard_at.set(Some(Instant::now()));
             } else if session.ledger.heard_at.get().is_some_and(|at| at.elapsed() > SILENCE) {
-                return Err(Failure::retry(format!(
+                return Err(Failure::outage(format!(
                     "the replication connection has been silent for {} s",
                     SILENCE.as_secs()
                 )));
@@ -124,7 +124,7 @@ impl<'a> Streaming<'a> {
     pub async fn finish(mut self) -> Result<Ending> {
         self.report(true);
         if let Some(reader) = self.reader.take() {
-            net::within(net::PROMPTLY, reader.replication.finish()).await?;
+            net::within(net::RESPONSE_TIMEOUT, reader.replication.finish()).await?;
         }
         let ending = if self.session.stop.is_cancelled() { Ending::Stopped } else { Ending::Drained };
         self.fatal.map_or(Ok(ending), Err)
@@ -148,7 +148,7 @@ impl<'a> Streaming<'a> {
                 // After a long stall, the transaction that was open is read again from its start.
                 Ok(Some(Event::Message(message))) if message.sequence <= self.pushed => {}
                 Ok(Some(Event::Message(message))) if message.sequence > MAX_SEQUENCE => {
-                    return Err(Failure::retry("the stream producer has used up its publishing ids"));
+                    return Err(Failure::outage("the stream producer has used up its publishing ids"));
                 }
                 Ok(Some(Event::Message(message))) => {
                     self.pushed = message.sequence;
@@ -165,7 +165,7 @@ impl<'a> Streaming<'a> {
                         self.read_to = self.read_to.max(checkpoint);
                     }
                 }
-                Err(failure) if failure.transient || failure.sqlstate.is_some() => return Err(failure),
+                Err(failure) if !matches!(failure, Failure::Unmappable(_)) => return Err(failure),
                 Err(failure) => {
                     tracing::warn!("{failure}; stopping once the messages before it are delivered");
                     self.fatal = Some(failure);
@@ -199,7 +199,7 @@ impl<'a> Streaming<'a> {
         let Session { server, options, outbox, sql, .. } = self.session;
         let found = slot::vacate(server, sql, &options.slot).await?.ok_or_else(|| continuity::lost(&options.slot))?;
         if found.usable()? > self.confirmed.lsn() {
-            return Err(Failure::retry("something else has moved the slot"));
+            return Err(Failure::outage("something else has moved the slot"));
         }
         let replication = match replication {
             Some(replication) => replication,

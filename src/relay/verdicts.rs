@@ -6,8 +6,8 @@ use super::{delivery::Delivery, log};
 use crate::{
     outbox::{
         cursor::Ticket,
-        failure::{Reason, Refusal},
         pattern, printable,
+        refusal::{Reason, Refusal},
         window::{Outcome, Policy, Window},
     },
     postgres::state::record::Blocker,

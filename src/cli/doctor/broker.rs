@@ -3,10 +3,11 @@
 use super::findings::Findings;
 use crate::{
     cli::flags::Global,
-    net::{PROMPTLY, is_local, within},
+    net::{RESPONSE_TIMEOUT, is_local, within},
     outbox::{
         definition::{Definition, StreamTarget},
-        failure::{Failure, Reason, Result},
+        failure::{Failure, Result},
+        refusal::Reason,
         template::{self, Part},
     },
     rabbitmq::{
@@ -37,8 +38,8 @@ pub async fn examine(findings: &mut Findings, global: &Global, definition: &Defi
     }
     let some_answer = failures.len() < nodes.len();
     for failure in failures {
-        if some_answer && failure.transient {
-            findings.warn("broker", failure.cause, "bring the node back; the relay uses the others meanwhile");
+        if some_answer && failure.is_transient() {
+            findings.warn("broker", failure.cause(), "bring the node back; the relay uses the others meanwhile");
         } else {
             findings.fault("broker", failure);
         }
@@ -60,8 +61,8 @@ async fn amqp(findings: &mut Findings, node: &Endpoint, exchange: &str) -> Resul
     version(findings, node, publisher.server_version());
     let is_fixed =
         template::parse(exchange).is_ok_and(|parts| parts.iter().all(|part| matches!(part, Part::Literal(_))));
-    let exists = is_fixed && within(PROMPTLY, publisher.has_exchange(exchange)).await?;
-    let rehearsal = within(PROMPTLY, publisher.rehearse(if exists { exchange } else { "" })).await?;
+    let exists = is_fixed && within(RESPONSE_TIMEOUT, publisher.has_exchange(exchange)).await?;
+    let rehearsal = within(RESPONSE_TIMEOUT, publisher.rehearse(if exists { exchange } else { "" })).await?;
     match &rehearsal {
         // A refusal by topic permission is about the made-up routing key, and says nothing of the real ones.
         Rehearsal::Refused(refusal)
@@ -86,7 +87,7 @@ async fn amqp(findings: &mut Findings, node: &Endpoint, exchange: &str) -> Resul
         );
     } else {
         findings.ok("alarms", "none");
-        tokio::time::timeout(PROMPTLY, publisher.close()).await.ok();
+        tokio::time::timeout(RESPONSE_TIMEOUT, publisher.close()).await.ok();
     }
     Ok(())
 }
@@ -108,6 +109,6 @@ async fn stream(findings: &mut Findings, node: &Endpoint, target: &StreamTarget)
             findings.note("stream", topology::check_partitions(target, &streams), |()| format!("{name} is {shape}"));
         }
     }
-    tokio::time::timeout(PROMPTLY, connection.close()).await.ok();
+    tokio::time::timeout(RESPONSE_TIMEOUT, connection.close()).await.ok();
     Ok(())
 }

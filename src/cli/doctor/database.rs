@@ -33,7 +33,7 @@ pub async fn examine(findings: &mut Findings, target: &Target<'_>, flags: &flags
     capacity(findings, target, is_running).await?;
     let mut replication = match Replication::connect(server).await {
         // With every sender in use, that is the finding, and it is made above.
-        Err(failure) if failure.sqlstate.as_deref() == Some("53300") => None,
+        Err(Failure::Overloaded(_)) => None,
         connected => findings.note("replication", connected, |_| {
             format!("{} may replicate, with no pooler in between", server.settings.user)
         }),

@@ -35,11 +35,14 @@ impl Findings {
     }
 
     pub fn fault(&mut self, check: &'static str, failure: Failure) {
-        let failure = match failure.sqlstate.as_deref() {
-            Some("55P03") => failure.needs("another session has the table locked; find it in pg_locks, and let it end"),
+        let failure = match failure {
+            Failure::Contention(_) => {
+                failure.needs("another session has the table locked; find it in pg_locks, and let it end")
+            }
             _ => failure.or_check_server(),
         };
-        self.0.push(Finding { check, level: Level::Fault, detail: failure.cause, fix: failure.remedy });
+        let fix = failure.remedy().map(String::from);
+        self.0.push(Finding { check, level: Level::Fault, detail: failure.cause().into(), fix });
     }
 
     /// Notes the result of a check, and hands on its value.

@@ -5,6 +5,7 @@ use clap::Args;
 use crate::outbox::{
     definition::{Definition, StreamTarget},
     headers::is_short_text,
+    mark::Mark,
     role::Role,
     shard::Shard,
 };
@@ -31,6 +32,15 @@ pub struct Outbox {
     /// Pass a further column on as a header
     #[arg(long, value_name = "NAME[=HEADER]", value_delimiter = ',', value_parser = header_column)]
     header_column: Vec<(String, String)>,
+    /// Give a role a constant or a computed value, as in content_type=application/json
+    #[arg(long, value_name = "ROLE=TEMPLATE", value_parser = set)]
+    set: Vec<(Role, String)>,
+    /// Add a header with a constant or a computed value, as in origin=billing
+    #[arg(long, value_name = "NAME=TEMPLATE", value_parser = header)]
+    header: Vec<(String, String)>,
+    /// Leave out the rows that have this value
+    #[arg(long, value_name = "COLUMN=VALUE")]
+    skip_when: Vec<Mark>,
     /// Let messages with these routing keys go when no queue is bound; * and # as in a binding
     #[arg(long, value_name = "PATTERN", value_delimiter = ',', value_parser = name)]
     allow_unroutable: Vec<String>,
@@ -56,7 +66,11 @@ impl Outbox {
     pub fn over(&self, mut base: Definition) -> Definition {
         let flags = self.clone();
         base.columns.extend(flags.column);
+        base.set.extend(flags.set);
         Definition {
+            set: base.set,
+            headers: if flags.header.is_empty() { base.headers } else { flags.header },
+            skip_when: if flags.skip_when.is_empty() { base.skip_when } else { flags.skip_when },
             table: flags.table.unwrap_or(base.table),
             publication: flags.publication.unwrap_or(base.publication),
             exchange: flags.exchange.unwrap_or(base.exchange),
@@ -89,10 +103,20 @@ fn publication(text: &str) -> Result<String, String> {
 
 fn column(text: &str) -> Result<(Role, String), String> {
     let (role, column) = text.split_once('=').ok_or("write ROLE=NAME, as in payload=body")?;
-    Ok((role.parse()?, name(column)?))
+    Ok((role.parse()?, column.trim().into()))
 }
 
 fn header_column(text: &str) -> Result<(String, String), String> {
     let (column, header) = text.split_once('=').unwrap_or((text, text.trim().trim_matches('"')));
     Ok((name(column)?, name(header)?))
+}
+
+fn set(text: &str) -> Result<(Role, String), String> {
+    let (role, template) = text.split_once('=').ok_or("write ROLE=TEMPLATE, as in content_type=application/json")?;
+    Ok((role.parse()?, template.into()))
+}
+
+fn header(text: &str) -> Result<(String, String), String> {
+    let (header, template) = text.split_once('=').ok_or("write NAME=TEMPLATE, as in origin=billing")?;
+    Ok((name(header)?, template.into()))
 }

@@ -70,7 +70,7 @@ impl Affected {
         let counted = output::busy("reading the slot", tokio::time::timeout(COUNTING_TIME, counting(&mut self))).await;
         self.cut_short = match counted {
             Ok(Ok(())) => None,
-            Ok(Err(failure)) => Some(crate::outbox::printable(&failure.cause)),
+            Ok(Err(failure)) => Some(crate::outbox::printable(failure.cause())),
             Err(_) => Some(format!("counting stopped after {} s", COUNTING_TIME.as_secs())),
         };
         self

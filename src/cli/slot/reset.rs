@@ -75,7 +75,7 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
 
     let mut plan = format!("Resetting {name}:\n");
     if let Err(fault) = publication::check(server, sql, &outbox).await {
-        plan += &format!("- repairs the publication ({})\n", printable(&fault.cause));
+        plan += &format!("- repairs the publication ({})\n", printable(fault.cause()));
     }
     plan += if target.slot.is_some() { "- drops the slot and creates it anew\n" } else { "- creates the slot anew\n" };
     plan += &format!(

@@ -75,13 +75,13 @@ impl Status {
         match status.examine(&target, flags, counting_time).await {
             // These say that the backlog cannot be seen from here, not that the relay is in trouble.
             Err(failure)
-                if failure.transient || failure.is_denial() || failure.sqlstate.as_deref() == Some("53400") =>
+                if failure.is_transient() || matches!(failure, Failure::Denied(_) | Failure::NoFreeSlot(_)) =>
             {
                 (status.pending_messages, status.pending_error) = (None, Some(failure.to_string()));
             }
             Err(failure) => {
                 (status.pending_is_lower_bound, status.blocker) =
-                    (true, Some(Blocker::new(failure.cause, failure.remedy.unwrap_or_default())));
+                    (true, Some(Blocker::new(failure.cause(), failure.remedy().unwrap_or_default())));
             }
             Ok(()) => {}
         }
@@ -104,7 +104,7 @@ impl Status {
         match record.map(|record| &record.phase) {
             Some(Phase::Dropped) if target.slot.is_none() => return Err(continuity::decommissioned(target.name)),
             Some(Phase::Creating(_) | Phase::Dropping(_)) => {
-                return Err(Failure::retry("the slot is being created; a relay finishes that"));
+                return Err(Failure::outage("the slot is being created; a relay finishes that"));
             }
             _ => {}
         }

@@ -41,7 +41,7 @@ pub async fn run(global: &Global, flags: &flags::Outbox, format: &Format) -> Res
         let status = match Status::read(global, flags, COUNTING_TIME).await {
             Ok(status) => status,
             // A view that is left open through a failover should come back by itself.
-            Err(failure) if failure.transient && !history.is_empty() => {
+            Err(failure) if failure.is_transient() && !history.is_empty() => {
                 tracing::warn!("{failure}");
                 continue;
             }

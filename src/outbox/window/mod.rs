@@ -25,8 +25,8 @@ pub use self::rules::{Policy, Rules};
 use super::{
     backoff,
     cursor::{Checkpoint, Cursor, Ticket},
-    failure::Refusal,
     message::{Lane, Message},
+    refusal::Refusal,
     stable_hash,
 };
 

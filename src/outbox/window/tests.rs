@@ -3,7 +3,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use super::{caution::CALM, *};
-use crate::outbox::failure::Reason;
+use crate::outbox::refusal::Reason;
 
 fn window(policy: Policy) -> Window {
     Window::new(Rules { policy, max_messages: 16, max_bytes: 1000, to_stream: false }, Checkpoint::default())

@@ -49,7 +49,7 @@ impl Replication {
     }
 
     pub async fn identify(&mut self) -> Result<System> {
-        let rows = net::within(net::PROMPTLY, self.query("IDENTIFY_SYSTEM")).await?;
+        let rows = net::within(net::RESPONSE_TIMEOUT, self.query("IDENTIFY_SYSTEM")).await?;
         Ok(System { id: field(&rows, 0)?, timeline: field(&rows, 1)? })
     }
 
@@ -68,7 +68,7 @@ impl Replication {
     /// Sends a START_REPLICATION command and waits for the stream to open.
     pub async fn start(&mut self, command: &str) -> Result<()> {
         frontend::query(command, &mut self.wire.output)?;
-        while !matches!(net::within(net::PROMPTLY, self.frame()).await?, Frame::CopyBoth) {}
+        while !matches!(net::within(net::RESPONSE_TIMEOUT, self.frame()).await?, Frame::CopyBoth) {}
         Ok(())
     }
 
@@ -195,7 +195,7 @@ fn reported(mut fields: ErrorFields<'_>) -> Failure {
             _ => {}
         }
     }
-    let failure = Failure::postgres(&sqlstate, &message, hint.as_deref());
+    let failure = crate::postgres::errors::classify(&sqlstate, &message, hint.as_deref());
     // No such slot or publication, an invalidated slot, or WAL that is gone. The codes are used, and
     // not the text, because the server may speak another language.
     if ["42704", "55000", "58P01"].contains(&sqlstate.as_str()) { failure.needs(RESET) } else { failure }

@@ -2,7 +2,7 @@
 
 use crate::{
     outbox::failure::Result,
-    postgres::{name::SlotName, server::Sql},
+    postgres::{name::SlotName, sql::Sql},
 };
 
 /// Returns the entry's number. `detail` never holds a payload.

@@ -17,7 +17,8 @@ use crate::{
         name::SlotName,
         outbox_table::OutboxTable,
         scan::{SORT_MEMORY, Scan, Selection},
-        server::{Server, Sql},
+        server::Server,
+        sql::Sql,
     },
 };
 

@@ -25,7 +25,7 @@ use crate::{
         lock::{self, HELD},
         name::SlotName,
         outbox_table::OutboxTable,
-        server::Sql,
+        sql::Sql,
     },
 };
 

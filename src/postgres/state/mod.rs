@@ -8,7 +8,7 @@ pub mod held_due;
 pub mod proof;
 pub mod record;
 
-use super::{lock::MIGRATION, server::Sql};
+use super::{lock::MIGRATION, sql::Sql};
 use crate::outbox::failure::{Failure, Result};
 
 /// Version n of the schema is the result of the first n. A released one is never edited.
@@ -56,7 +56,7 @@ pub async fn prepare(sql: &Sql) -> Result<()> {
 async fn migrate(sql: &Sql) -> Result<()> {
     let applied = match access(sql).await? {
         Access::Version(applied) => applied,
-        Access::Hidden => return Err(Failure::postgres("42501", "permission denied", None)),
+        Access::Hidden => return Err(crate::postgres::errors::classify("42501", "permission denied", None)),
         Access::Absent => {
             // IF NOT EXISTS would still ask for the right to create schemas.
             if sql.query_opt("SELECT FROM pg_namespace WHERE nspname = 'outbox_cdc'", &[]).await?.is_none() {

@@ -15,7 +15,7 @@ use crate::{
     postgres::{
         literal,
         outbox_table::{NEXT_TRANSACTION, OutboxTable, row_transaction},
-        server::Sql,
+        sql::Sql,
         table::Leaf,
     },
 };

@@ -9,16 +9,17 @@ use tokio_postgres::{
 
 use super::Access;
 use crate::{
-    net::{BRIEF_WRITE, within},
+    net::{WRITE_TIMEOUT, within},
     outbox::{
         cursor::Checkpoint,
         definition::Definition,
-        failure::{Failure, Reason, Result},
+        failure::{Failure, Result},
         horizon::{Horizon, Partitions},
         lsn::Lsn,
         publishing_id::Hole,
+        refusal::Reason,
     },
-    postgres::{RESET, continuity::Identity, name::SlotName, outbox_table::OutboxTable, server::Sql, table::Table},
+    postgres::{RESET, continuity::Identity, name::SlotName, outbox_table::OutboxTable, sql::Sql, table::Table},
 };
 
 const COLUMNS: &str = "slot, generation, definition, identity, phase, horizon, resume_lsn, resume_count, producer, \
@@ -220,7 +221,7 @@ impl Record {
             (&(self.delivered as i64), Type::INT8),
             (&Json(&self.holes), Type::JSONB),
         ];
-        still_owned(within(BRIEF_WRITE, sql.execute_typed(&statement, &parameters)).await?)
+        still_owned(within(WRITE_TIMEOUT, sql.execute_typed(&statement, &parameters)).await?)
     }
 
     /// Saves only the positions, which change far more often than the rest.
@@ -236,7 +237,7 @@ impl Record {
             (&PgLsn::from(self.ceiling.0), Type::PG_LSN),
             (&(self.delivered as i64), Type::INT8),
         ];
-        still_owned(within(BRIEF_WRITE, sql.execute_typed(statement, &parameters)).await?)
+        still_owned(within(WRITE_TIMEOUT, sql.execute_typed(statement, &parameters)).await?)
     }
 
     pub async fn forget(sql: &Sql, slot: &SlotName) -> Result<()> {
@@ -246,5 +247,5 @@ impl Record {
 }
 
 fn still_owned(rows_saved: u64) -> Result<()> {
-    if rows_saved == 1 { Ok(()) } else { Err(Failure::retry("another process has taken over the slot")) }
+    if rows_saved == 1 { Ok(()) } else { Err(Failure::outage("another process has taken over the slot")) }
 }

@@ -34,7 +34,7 @@ pub struct Connection {
 }
 
 fn out_of_turn() -> Failure {
-    Failure::retry("the broker answered out of turn")
+    Failure::outage("the broker answered out of turn")
 }
 
 impl Connection {
@@ -86,7 +86,10 @@ impl Connection {
             match self.buffered()? {
                 None => ready!(self.transport.poll_input(context))?,
                 Some(AMQPFrame::Method(_, AMQPClass::Connection(Method::Close(close)))) => {
-                    return Poll::Ready(Err(Failure::amqp_connection(close.reply_code, close.reply_text.as_str())));
+                    return Poll::Ready(Err(crate::rabbitmq::replies::amqp_connection(
+                        close.reply_code,
+                        close.reply_text.as_str(),
+                    )));
                 }
                 Some(AMQPFrame::Heartbeat | AMQPFrame::Body(..)) => {}
                 Some(frame) => return Poll::Ready(Ok(frame)),
@@ -141,7 +144,7 @@ impl Connection {
                 let bytes = input.split_to(length as usize);
                 frame::parse_frame(&bytes[..])
                     .map(|(_, frame)| Some(frame))
-                    .map_err(|_| Failure::retry("the broker sent a frame that is not understood"))
+                    .map_err(|_| Failure::outage("the broker sent a frame that is not understood"))
             }
             _ => Ok(None),
         }

@@ -7,9 +7,9 @@ use crate::{
     net::wire::sized,
     outbox::{
         Text,
-        failure::{Reason, Refusal},
         headers::{Header, is_short_text},
         message::{Message, SHORT_TEXT_BYTES},
+        refusal::{Reason, Refusal},
     },
 };
 

@@ -23,8 +23,9 @@ use crate::{
     outbox::{
         Text,
         cursor::Ticket,
-        failure::{Failure, Reason, Refusal, Result},
+        failure::{Failure, Result},
         message::Message,
+        refusal::{Reason, Refusal},
     },
 };
 
@@ -227,14 +228,14 @@ impl AmqpPublisher {
                 other => self.take(other)?,
             }
         }
-        Err(Failure::retry("the broker has blocked publishing, because of a memory or disk alarm"))
+        Err(Failure::outage("the broker has blocked publishing, because of a memory or disk alarm"))
     }
 
     fn closed(&mut self, number: u16, close: &channel::Close) -> Result<Refusal> {
         self.is_open[number as usize] = false;
         self.connection.send(number, AMQPClass::Channel(channel::AMQPMethod::CloseOk(Default::default())))?;
-        Refusal::amqp_channel(close.reply_code, close.reply_text.as_str())
-            .ok_or_else(|| Failure::retry(&close.reply_text))
+        crate::rabbitmq::replies::amqp_channel(close.reply_code, close.reply_text.as_str())
+            .ok_or_else(|| Failure::outage(&close.reply_text))
     }
 
     fn take(&mut self, frame: AMQPFrame) -> Result<()> {
@@ -248,7 +249,7 @@ impl AmqpPublisher {
             // The broker returns a message and then acknowledges it, so the ack alone proves nothing.
             AMQPFrame::Header(PUBLISHING, header) => {
                 let returned =
-                    self.returning.take().ok_or_else(|| Failure::retry("the broker sent content out of turn"))?;
+                    self.returning.take().ok_or_else(|| Failure::outage("the broker sent content out of turn"))?;
                 let id = header.properties.message_id().as_ref().map_or("", |id| id.as_str());
                 let hash = self.hash(id, returned.exchange.as_str(), returned.routing_key.as_str());
                 let marked = self
@@ -258,7 +259,7 @@ impl AmqpPublisher {
                     .filter(|pending| pending.hash == hash)
                     .map(|pending| pending.is_returned = true);
                 if marked.count() == 0 {
-                    return Err(Failure::retry("the broker returned a message that is not in flight"));
+                    return Err(Failure::outage("the broker returned a message that is not in flight"));
                 }
             }
             AMQPFrame::Method(PUBLISHING, AMQPClass::Channel(channel::AMQPMethod::Close(close))) => {

@@ -41,14 +41,14 @@ pub struct Connection {
 }
 
 pub fn check(code: &ResponseCode) -> Result<()> {
-    if *code == ResponseCode::Ok { Ok(()) } else { Err(Failure::stream(code)) }
+    if *code == ResponseCode::Ok { Ok(()) } else { Err(crate::rabbitmq::replies::stream(code)) }
 }
 
 impl Connection {
     pub async fn open(node: &Endpoint, client_name: &str) -> Result<Self> {
         net::within(node.connect_timeout, async {
-            let transport = Transport::open(node).await.map_err(|failure| match failure.transient {
-                true => Failure::retry(format!("{failure} (streams need `rabbitmq-plugins enable rabbitmq_stream`)")),
+            let transport = Transport::open(node).await.map_err(|failure| match failure.is_transient() {
+                true => Failure::outage(format!("{failure} (streams need `rabbitmq-plugins enable rabbitmq_stream`)")),
                 false => failure,
             })?;
             let mut this =
@@ -85,7 +85,7 @@ impl Connection {
 
     pub async fn call<T: FromResponse>(&mut self, request: impl Into<Request>) -> Result<T> {
         self.queue(request)?;
-        net::within(net::PROMPTLY, self.answer()).await
+        net::within(net::RESPONSE_TIMEOUT, self.answer()).await
     }
 
     pub async fn close(mut self) {
@@ -101,10 +101,10 @@ impl Connection {
                 Some(response) => match response.kind_ref() {
                     ResponseKind::Heartbeat(_) => {}
                     ResponseKind::Close(_) => {
-                        return Poll::Ready(Err(Failure::retry("the broker closed the connection")));
+                        return Poll::Ready(Err(Failure::outage("the broker closed the connection")));
                     }
                     ResponseKind::MetadataUpdate(_) => {
-                        return Poll::Ready(Err(Failure::retry("the stream was deleted, or its leader has moved")));
+                        return Poll::Ready(Err(Failure::outage("the stream was deleted, or its leader has moved")));
                     }
                     _ => return Poll::Ready(Ok(response)),
                 },
@@ -120,7 +120,7 @@ impl Connection {
 
     async fn answer<T: FromResponse>(&mut self) -> Result<T> {
         let response = std::future::poll_fn(|context| self.poll_response(context)).await?;
-        response.get().ok_or_else(|| Failure::retry("the broker answered out of turn"))
+        response.get().ok_or_else(|| Failure::outage("the broker answered out of turn"))
     }
 
     fn buffered(&mut self) -> Result<Option<Response>> {
@@ -137,6 +137,6 @@ impl Connection {
         let frame = self.transport.wire.input.split_to(length);
         Response::decode(&frame)
             .map(|(_, response)| Some(response))
-            .map_err(|_| Failure::retry("the broker sent a frame that is not understood"))
+            .map_err(|_| Failure::outage("the broker sent a frame that is not understood"))
     }
 }

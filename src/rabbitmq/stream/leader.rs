@@ -25,10 +25,10 @@ impl Leader {
     pub async fn find(connection: &mut Connection, stream: &str) -> Result<Self> {
         let answer: MetadataResponse = connection.call(MetadataCommand::new(CORRELATION, vec![stream.into()])).await?;
         let described =
-            answer.stream_metadata.first().ok_or_else(|| Failure::retry("the broker does not describe the stream"))?;
+            answer.stream_metadata.first().ok_or_else(|| Failure::outage("the broker does not describe the stream"))?;
         check(&described.code)?;
         let leader = answer.brokers.iter().find(|broker| broker.reference == described.leader_reference);
-        let leader = leader.ok_or_else(|| Failure::retry(format!("the stream {stream} has no leader")))?;
+        let leader = leader.ok_or_else(|| Failure::outage(format!("the stream {stream} has no leader")))?;
         let namesakes = answer.brokers.iter().filter(|other| (&other.host, other.port) == (&leader.host, leader.port));
         Ok(Self { host: leader.host.clone(), port: leader.port, has_own_address: namesakes.count() == 1 })
     }

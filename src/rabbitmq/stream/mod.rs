@@ -30,9 +30,10 @@ use crate::{
     outbox::{
         cursor::Ticket,
         definition::StreamTarget,
-        failure::{Failure, Reason, Refusal, Result},
+        failure::{Failure, Result},
         message::Message,
         publishing_id::{self, Hole},
+        refusal::{Reason, Refusal},
         stable_hash,
     },
 };
@@ -136,7 +137,7 @@ async fn last_stored(connection: &mut Connection, producer: &str, stream: &str) 
     if answer
         != QueryPublisherResponse::new(CORRELATION, rabbitmq_stream_protocol::ResponseCode::Ok, answer.from_response())
     {
-        return Err(Failure::retry(format!("the broker cannot say what it last stored in {stream}")));
+        return Err(Failure::outage(format!("the broker cannot say what it last stored in {stream}")));
     }
     Ok(answer.from_response())
 }
@@ -153,7 +154,7 @@ impl Partition {
         check(connection.call::<GenericResponse>(declare).await?.code())?;
         // From here on the broker reports a move itself.
         if Leader::find(&mut connection, &stream).await? != leader {
-            return Err(Failure::retry(format!("the leader of {stream} has just moved")));
+            return Err(Failure::outage(format!("the leader of {stream} has just moved")));
         }
         if name != producer {
             tracing::warn!(
@@ -225,7 +226,7 @@ impl Partition {
             ResponseKind::PublishError(failed) => {
                 self.first_failed = failed.publishing_errors.iter().map(|error| error.publishing_id).min();
                 let code = failed.publishing_errors.first().map(|error| &error.error_code);
-                Err(Failure::retry(format!("a batch for {} failed: {code:?}", self.stream)))
+                Err(Failure::outage(format!("a batch for {} failed: {code:?}", self.stream)))
             }
             _ => Ok(()),
         }

@@ -59,10 +59,10 @@ pub fn check_partitions(target: &StreamTarget, streams: &[String]) -> Result<()>
     let name = &target.name;
     match target.partitions {
         _ if streams.is_empty() => {
-            Err(Failure::retry(format!("the stream {name} is not there yet, or another kind of queue has its name")))
+            Err(Failure::outage(format!("the stream {name} is not there yet, or another kind of queue has its name")))
         }
         // Another client may be halfway through creating it.
-        Some(wanted) if streams != [name.clone()] && streams.len() < wanted.into() => Err(Failure::retry(format!(
+        Some(wanted) if streams != [name.clone()] && streams.len() < wanted.into() => Err(Failure::outage(format!(
             "the super stream {name} has {} partitions, and --partitions is {wanted}",
             streams.len()
         ))),

@@ -1,0 +1,65 @@
+//! Sorts what Postgres reports into kinds of failure, by SQLSTATE. The text may be in any language.
+
+use std::error::Error;
+
+use crate::outbox::failure::{Failure, Report};
+
+/// The error's DETAIL is left out on purpose: it can quote a row.
+pub fn classify(sqlstate: &str, message: &str, hint: Option<&str>) -> Failure {
+    let bare = || Report::without_remedy(message);
+    let fix = |remedy: &str| Report::new(message, remedy);
+    match sqlstate {
+        _ if message.contains("unsupported startup parameter") => Failure::Operator(fix(
+            "a connection pooler such as PgBouncer is in between; point --database-url at Postgres itself",
+        )),
+        "28P01" => Failure::LoginRefused(fix("correct the user or password in --database-url")),
+        "28000" => Failure::Handshake(fix(
+            "correct the user or sslmode in --database-url, or admit this connection in pg_hba.conf",
+        )),
+        "3D000" => Failure::Operator(fix("correct the database name in --database-url")),
+        "42501" => Failure::Denied(fix("`outbox-cdc init --sql` prints the grants that the role needs")),
+        "53400" => Failure::NoFreeSlot(fix(
+            "raise max_replication_slots and restart Postgres, or drop a slot that is not in use",
+        )),
+        "53300" => Failure::Overloaded(bare()),
+        // A serialization failure, a deadlock, lock_timeout and statement_timeout.
+        "40001" | "40P01" | "55P03" | "57014" => Failure::Contention(bare()),
+        // A lost race for the slot, a server that turned read-only, an idle transaction, and a disk fault.
+        "55006" | "25006" | "25P03" | "58030" => Failure::Outage(bare()),
+        // Connection faults, exhausted resources, shutdown and start-up.
+        _ if ["08", "53", "57"].iter().any(|class| sqlstate.starts_with(class)) => Failure::Outage(bare()),
+        _ => Failure::Operator(fix(hint.unwrap_or("run `outbox-cdc doctor`"))),
+    }
+}
+
+impl From<tokio_postgres::Error> for Failure {
+    fn from(error: tokio_postgres::Error) -> Self {
+        if let Some(reported) = error.as_db_error() {
+            return classify(reported.code().code(), reported.message(), reported.hint());
+        }
+        let Some(source) = error.source() else { return Failure::outage(error) };
+        match source.downcast_ref::<std::io::Error>() {
+            Some(io) => crate::net::errors::classify(io),
+            // The client's own objections: no password, no TLS, no channel binding.
+            None => Failure::Handshake(Report::new(
+                format!("{error}: {source}"),
+                "correct --database-url, or the server's settings",
+            )),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn outages_are_retried_and_mistakes_are_not() {
+        for outage in ["57P01", "57P03", "08006", "53300", "55006"] {
+            assert!(classify(outage, "", None).is_transient(), "{outage}");
+        }
+        for mistake in ["28P01", "3D000", "42501", "53400", "55000", "58P01"] {
+            assert!(!classify(mistake, "", None).is_transient(), "{mistake}");
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! URLs, certificates and files as people really write them.

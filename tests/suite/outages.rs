@@ -1,0 +1,1 @@
+//! Telling the broker's outages from an operator's mistakes.

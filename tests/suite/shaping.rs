@@ -1,0 +1,1 @@
+//! Templates, and each column role by each common type.
