@@ -11,8 +11,11 @@ use super::printable;
 pub struct Refusal {
     pub reason: Reason,
     pub detail: String,
+    /// Set where the broker's reply calls for another remedy than its reason's usual one.
+    remedy: Option<&'static str>,
 }
 
+/// The names are metric labels, and are stored with held messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
@@ -39,6 +42,7 @@ impl Reason {
         }
     }
 
+    /// The usual remedy. [`Refusal::remedy`] may know a better one.
     pub fn remedy(self) -> &'static str {
         match self {
             Self::Unroutable => "bind a queue to the exchange for this routing key, or pass --allow-unroutable",
@@ -55,7 +59,16 @@ impl Reason {
 
 impl Refusal {
     pub fn new(reason: Reason, detail: impl fmt::Display) -> Self {
-        Self { reason, detail: detail.to_string() }
+        Self { reason, detail: detail.to_string(), remedy: None }
+    }
+
+    pub fn with_remedy(self, remedy: &'static str) -> Self {
+        Self { remedy: Some(remedy), ..self }
+    }
+
+    /// What an operator can do about it.
+    pub fn remedy(&self) -> &str {
+        self.remedy.unwrap_or(self.reason.remedy())
     }
 }
 
