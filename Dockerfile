@@ -1,4 +1,9 @@
 FROM rust:1.95-slim-trixie AS build
+# Debian drops superseded versions from its mirrors, so a pinned one would break the build.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends libssl-dev pkg-config \
+    && rm -rf /var/lib/apt/lists/*
 WORKDIR /build
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
@@ -7,7 +12,10 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry \
     && install -D target/release/outbox-cdc /out/outbox-cdc
 
 FROM debian:trixie-slim
-COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates libssl3t64 \
+    && rm -rf /var/lib/apt/lists/*
 COPY --from=build /out/outbox-cdc /usr/local/bin/
 RUN useradd --uid 10001 --user-group --no-create-home --no-log-init --shell /usr/sbin/nologin outbox
 # A number, because Kubernetes cannot check runAsNonRoot against a name.

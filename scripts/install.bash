@@ -30,6 +30,11 @@ conda_install() {
   echo "$prefix/bin"
 }
 
+# need_openssl installs what the build needs to link against the system's OpenSSL.
+need_openssl() {
+  pkg-config --exists openssl 2>/dev/null || debian_install libssl-dev pkg-config
+}
+
 # debian_install PACKAGE... installs without starting the packages' system services.
 debian_install() (
   local as_root=()

@@ -2,6 +2,7 @@
 
 pub mod errors;
 pub mod secret;
+pub mod text_file;
 pub mod tls;
 pub mod wire;
 
@@ -34,8 +35,13 @@ pub struct Keepalive {
 
 impl Default for Keepalive {
     fn default() -> Self {
-        let (idle, interval) = (Duration::from_secs(10), Duration::from_secs(5));
-        Self { enabled: true, idle, interval, retries: 3, user_timeout: None }
+        Self {
+            enabled: true,
+            idle: Duration::from_secs(10),
+            interval: Duration::from_secs(5),
+            retries: 3,
+            user_timeout: None,
+        }
     }
 }
 
@@ -47,15 +53,28 @@ pub enum Input {
     SmallWrites,
 }
 
+/// Connects to the first of the host's addresses that answers.
 pub async fn connect_tcp(host: &str, port: u16, keepalive: Keepalive, input: Input) -> io::Result<TcpStream> {
-    let mut connected = Err(io::ErrorKind::AddrNotAvailable.into());
+    let mut last_error = io::ErrorKind::AddrNotAvailable.into();
     for address in lookup_host((host, port)).await? {
-        connected = connect_to(address, input).await;
-        if connected.is_ok() {
-            break;
+        match connect_to(address, keepalive, input).await {
+            Ok(stream) => return Ok(stream),
+            Err(error) => last_error = error,
         }
     }
-    let stream = connected?;
+    Err(last_error)
+}
+
+pub async fn connect_to(address: SocketAddr, keepalive: Keepalive, input: Input) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    // Over loopback the sender does the receiver's network work for each write, unless the receiver's window
+    // is shut and the writes pile up. A small buffer keeps it shut during a backlog. On a real network that
+    // would cap the rate at one buffer for each round trip.
+    if input == Input::SmallWrites && address.ip().is_loopback() && cfg!(target_os = "linux") {
+        socket.set_recv_buffer_size(LOCAL_BUFFER_BYTES)?;
+        SockRef::from(&socket).set_tcp_mss(LOCAL_SEGMENT_BYTES)?;
+    }
+    let stream = socket.connect(address).await?;
     stream.set_nodelay(true)?;
     let socket = SockRef::from(&stream);
     if keepalive.enabled {
@@ -65,18 +84,6 @@ pub async fn connect_tcp(host: &str, port: u16, keepalive: Keepalive, input: Inp
     #[cfg(target_os = "linux")]
     socket.set_tcp_user_timeout(keepalive.user_timeout)?;
     Ok(stream)
-}
-
-async fn connect_to(address: SocketAddr, input: Input) -> io::Result<TcpStream> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-    // Over loopback the sender does the receiver's network work for each write, unless the receiver's window
-    // is shut and the writes pile up. A small buffer keeps it shut during a backlog. On a real network that
-    // would cap the rate at one buffer for each round trip.
-    if input == Input::SmallWrites && address.ip().is_loopback() && cfg!(target_os = "linux") {
-        socket.set_recv_buffer_size(LOCAL_BUFFER_BYTES)?;
-        SockRef::from(&socket).set_tcp_mss(LOCAL_SEGMENT_BYTES)?;
-    }
-    socket.connect(address).await
 }
 
 /// Turns silence into a failure that is retried.
@@ -92,12 +99,15 @@ pub async fn within<T, E: Into<Failure>>(
 
 /// One failure for a list of servers that all failed. An operator is needed if any of them says so.
 pub fn all_failed(failures: Vec<Failure>) -> Failure {
+    if let Some(failure) = failures.iter().find(|failure| !failure.is_transient()) {
+        return failure.clone();
+    }
     let causes: Vec<&str> = failures.iter().map(Failure::cause).collect();
-    failures
-        .iter()
-        .find(|failure| !failure.is_transient())
-        .cloned()
-        .unwrap_or_else(|| Failure::outage(causes.join("; ")))
+    let outage = Failure::outage(causes.join("; "));
+    match failures.iter().find_map(Failure::remedy) {
+        Some(remedy) => outage.with_remedy(remedy),
+        None => outage,
+    }
 }
 
 /// Whether a host name or a socket directory is on this machine.

@@ -13,8 +13,8 @@ pub fn classify(sqlstate: &str, message: &str, hint: Option<&str>) -> Failure {
             "a connection pooler such as PgBouncer is in between; point --database-url at Postgres itself",
         )),
         "28P01" => Failure::LoginRefused(fix("correct the user or password in --database-url")),
-        "28000" => Failure::Handshake(fix(
-            "correct the user or sslmode in --database-url, or admit this connection in pg_hba.conf",
+        "28000" => Failure::LoginRefused(fix(
+            "correct the user, password or sslmode in --database-url, or admit this connection in pg_hba.conf",
         )),
         "3D000" => Failure::Operator(fix("correct the database name in --database-url")),
         "42501" => Failure::Denied(fix("`outbox-cdc init --sql` prints the grants that the role needs")),
@@ -32,16 +32,40 @@ pub fn classify(sqlstate: &str, message: &str, hint: Option<&str>) -> Failure {
     }
 }
 
+/// Whether pg_hba.conf turned the connection away before any password was asked for. A refused password can have
+/// the same SQLSTATE, so this goes by the routine that raised it.
+pub(super) fn is_refused_by_hba(error: &tokio_postgres::Error) -> bool {
+    error.as_db_error().is_some_and(|reported| reported.routine() == Some("ClientAuthentication"))
+}
+
+pub(super) fn no_password() -> Failure {
+    Failure::LoginRefused(Report::new(
+        "the server asks for a password, and none was given",
+        "put it in --database-url or PGPASSWORD, or in a line of the password file that matches this host and user",
+    ))
+}
+
+pub(super) fn no_tls() -> Failure {
+    Failure::Handshake(Report::new("the server does not support TLS", "turn ssl on in Postgres, or lower sslmode"))
+}
+
 impl From<tokio_postgres::Error> for Failure {
     fn from(error: tokio_postgres::Error) -> Self {
         if let Some(reported) = error.as_db_error() {
             return classify(reported.code().code(), reported.message(), reported.hint());
         }
         let Some(source) = error.source() else { return Failure::outage(error) };
-        match source.downcast_ref::<std::io::Error>() {
-            Some(io) => crate::net::errors::classify(io),
-            // The client's own objections: no password, no TLS, no channel binding.
-            None => Failure::Handshake(Report::new(
+        if let Some(failure) = source.downcast_ref::<Failure>() {
+            return failure.clone();
+        }
+        if let Some(io) = source.downcast_ref::<std::io::Error>() {
+            return crate::net::errors::classify(io);
+        }
+        // The client's own objections have no codes.
+        match source.to_string().as_str() {
+            "password missing" => no_password(),
+            "server does not support TLS" => no_tls(),
+            _ => Failure::Handshake(Report::new(
                 format!("{error}: {source}"),
                 "correct --database-url, or the server's settings",
             )),

@@ -3,6 +3,7 @@
 pub mod backlog;
 pub mod conninfo;
 pub mod continuity;
+mod encryption;
 pub mod errors;
 pub mod framing;
 pub mod lock;

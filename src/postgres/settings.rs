@@ -7,13 +7,13 @@ use std::{
     time::Duration,
 };
 
-use tokio_postgres::config::{ChannelBinding, SslMode};
+use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
 
 use super::conninfo::{self, Keywords};
 use crate::{
     net::{
         Keepalive, RESPONSE_TIMEOUT,
-        tls::{TlsSettings, Trust},
+        tls::{Identity, TlsSettings, Trust, Version},
     },
     outbox::failure::{Failure, Result},
 };
@@ -60,6 +60,7 @@ pub struct Settings {
     pub channel_binding: ChannelBinding,
     /// What to try over TCP, in order.
     pub attempts: &'static [SslMode],
+    pub ssl_negotiation: SslNegotiation,
     pub tls: TlsSettings,
 }
 
@@ -75,6 +76,17 @@ pub struct Host {
 impl Host {
     pub fn socket_path(&self) -> Option<PathBuf> {
         self.address.starts_with('/').then(|| Path::new(&self.address).join(format!(".s.PGSQL.{}", self.port)))
+    }
+
+    /// Whether only the password can differ.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.name == other.name && self.address == other.address && self.port == other.port
+    }
+}
+
+impl std::fmt::Display for Host {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Postgres at {}:{}", self.name, self.port)
     }
 }
 
@@ -159,6 +171,7 @@ impl Settings {
             user,
             database,
             attempts,
+            ssl_negotiation: SslNegotiation::Postgres,
             tls,
         };
         options.choice("gssencmode", &["disable", "prefer"])?;
@@ -192,7 +205,9 @@ fn encryption(options: &mut Options) -> Result<(&'static [SslMode], TlsSettings)
     let certificate = options.file("sslcert", ".postgresql/postgresql.crt");
     let identity = match (certificate, options.file("sslkey", ".postgresql/postgresql.key")) {
         (Some(_), None) => return Err(invalid("sslcert needs sslkey")),
-        (certificate, key) => certificate.zip(key),
+        (certificate, key) => {
+            certificate.zip(key).map(|(certificate, key)| Identity { certificate, key, password: String::new() })
+        }
     };
     let require_1_3 =
         options.choice("ssl_min_protocol_version", &["TLSv1.2", "TLSv1", "TLSv1.1", "TLSv1.3"])? == "TLSv1.3";
@@ -202,7 +217,11 @@ fn encryption(options: &mut Options) -> Result<(&'static [SslMode], TlsSettings)
         "prefer" => &[SslMode::Prefer, SslMode::Disable],
         _ => &[SslMode::Require],
     };
-    Ok((attempts, TlsSettings { trust, check_name: mode == "verify-full", identity, require_1_3 }))
+    let min_version = if require_1_3 { Version::Tls13 } else { Version::Tls12 };
+    Ok((
+        attempts,
+        TlsSettings { trust, check_name: mode == "verify-full", identity, min_version, ..TlsSettings::default() },
+    ))
 }
 
 fn hosts(options: &mut Options, user: &str, database: &str) -> Result<Vec<Host>> {

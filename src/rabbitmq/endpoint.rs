@@ -8,7 +8,7 @@ use url::Url;
 use crate::{
     net::{
         RESPONSE_TIMEOUT,
-        tls::{TlsSettings, Trust},
+        tls::{Identity, TlsSettings, Trust},
     },
     outbox::failure::{Failure, Result},
 };
@@ -148,7 +148,8 @@ fn node(text: &str, protocol: Protocol) -> std::result::Result<Endpoint, String>
     if certificate.is_some() != key.is_some() {
         return Err("certfile and keyfile go together".into());
     }
-    tls.identity = certificate.zip(key);
+    tls.identity =
+        certificate.zip(key).map(|(certificate, key)| Identity { certificate, key, password: String::new() });
     node.tls = (scheme == encrypted.0).then_some(tls);
     Ok(node)
 }

@@ -10,7 +10,7 @@ use tokio::time::{Interval, MissedTickBehavior};
 use super::endpoint::Endpoint;
 use crate::{
     net::{
-        self, Input, Keepalive, tls,
+        self, Input, Keepalive,
         wire::{Socket, Wire},
     },
     outbox::failure::{Failure, Result},
@@ -25,11 +25,11 @@ pub struct Transport {
 
 impl Transport {
     pub async fn open(node: &Endpoint) -> Result<Self> {
-        let config = node.tls.as_ref().map(tls::TlsSettings::load).transpose()?;
+        let connector = node.tls.as_ref().map(|tls| tls.connector(&node.host)).transpose()?;
         let mut socket: Box<dyn Socket> =
             Box::new(net::connect_tcp(&node.host, node.port, Keepalive::default(), Input::Ordinary).await?);
-        if let Some(config) = config {
-            socket = Box::new(tls::handshake(config.into(), &node.host, socket).await?);
+        if let Some(connector) = connector {
+            socket = Box::new(connector.handshake(socket).await?);
         }
         Ok(Self { wire: Wire::new(socket), heartbeat: None, last_heard: Instant::now() })
     }

@@ -91,9 +91,9 @@ fn each_login_that_should_fail_does_with_its_reason() {
         ("unencrypted", "127.0.0.1", "sslmode=require".into(), "pg_hba.conf"),
         ("scram", "127.0.0.1", "sslmode=disable&channel_binding=require".into(), "channel binding"),
         ("old", "127.0.0.1", "sslmode=require&channel_binding=require".into(), "channel binding"),
-        ("scram", "localhost", format!("sslmode=verify-ca&{other}"), "UnknownIssuer"),
-        ("scram", "localhost", format!("sslmode=require&{other}"), "UnknownIssuer"),
-        ("scram", "localhost", "sslrootcert=system".into(), "UnknownIssuer"),
+        ("scram", "localhost", format!("sslmode=verify-ca&{other}"), "is not trusted"),
+        ("scram", "localhost", format!("sslmode=require&{other}"), "is not trusted"),
+        ("scram", "localhost", "sslrootcert=system".into(), "is not trusted"),
         ("scram", "127.0.0.1", format!("sslmode=verify-full&{ca}"), "not valid for name"),
         ("scram", "localhost", "sslmode=verify-full".into(), "sslrootcert"),
         ("scram", "localhost", "sslmode=verify-ca&sslrootcert=/nonexistent".into(), "/nonexistent"),
@@ -192,8 +192,8 @@ fn amqps_checks_the_server_and_can_log_in_by_certificate() {
     let url = |host: &str, options: &str| format!("amqps://{host}:{}?{options}", scene.rabbit.tls_port);
     let ca = format!("cacertfile={}", file("ca.crt"));
     for (host, options, cause) in [
-        ("localhost", "", "UnknownIssuer"),
-        ("localhost", &format!("cacertfile={}", file("other-ca.crt")), "UnknownIssuer"),
+        ("localhost", "", "is not trusted"),
+        ("localhost", &format!("cacertfile={}", file("other-ca.crt")), "is not trusted"),
         ("127.0.0.1", &ca, "not valid for name"),
     ] {
         scene.spawn(&["--amqp-url", &url(host, options)]).fails(&[cause]);

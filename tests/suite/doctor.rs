@@ -166,7 +166,7 @@ fn encryption_is_checked_on_both_links() {
         &["--amqp-url", &format!("amqps://localhost:{}", scene.rabbit.tls_port)],
         "fault",
         "broker",
-        "UnknownIssuer",
+        "is not trusted",
     );
 }
 

@@ -67,7 +67,7 @@ impl Streamed {
 fn a_message_keeps_its_properties_in_a_stream_over_tls() {
     let mut streamed = Streamed::new();
     streamed.url = format!("rabbitmq-stream+tls://localhost:{}", streamed.scene.rabbit.stream_tls_port);
-    streamed.scene.spawn(&streamed.flags(&[])).fails(&["UnknownIssuer"]);
+    streamed.scene.spawn(&streamed.flags(&[])).fails(&["is not trusted"]);
     streamed.url += &format!("?cacertfile={}", file("ca.crt"));
     streamed
         .scene

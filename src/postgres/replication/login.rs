@@ -6,13 +6,16 @@ use postgres_protocol::{
     message::{backend::Message, frontend},
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio_postgres::config::{ChannelBinding, SslMode};
+use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
 
 use super::Replication;
 use crate::{
-    net::{self, tls, wire::Wire},
+    net::{
+        self, tls,
+        wire::{Socket, Wire},
+    },
     outbox::failure::{Failure, Result},
-    postgres::{framing::Malformed, identifier, server::Server},
+    postgres::{errors, framing::Malformed, identifier, server::Server},
 };
 
 impl Replication {
@@ -27,28 +30,24 @@ impl Replication {
     }
 
     async fn open(server: &Server) -> Result<Self> {
-        let (mut socket, mut binding) = (server.socket(server.wal_input).await?, None);
-        if server.ssl_mode != SslMode::Disable {
-            let mut request = bytes::BytesMut::new();
-            frontend::ssl_request(&mut request);
-            socket.write_all(&request).await?;
-            // One byte and no more: anything sent behind it in the clear must not pass for TLS data.
-            if socket.read_u8().await? == b'S' {
-                let encrypted = tls::handshake(server.tls.clone(), &server.host.name, socket).await?;
-                binding =
-                    encrypted.get_ref().1.peer_certificates().and_then(|chain| tls::end_point_hash(chain.first()?));
-                socket = Box::new(encrypted);
-            } else if server.ssl_mode == SslMode::Require {
-                return Err(Failure::operator("the server does not support TLS", "turn ssl on, or lower sslmode"));
-            }
+        let server = &server.with_current_credentials()?;
+        let mut socket = server.socket(server.wal_input).await?;
+        let mut binding = None;
+        if agree_on_tls(server, &mut socket).await? {
+            let encrypted = server.settings.tls.connector(&server.host.name)?.handshake(socket).await?;
+            binding = tls::end_point_hash(encrypted.ssl());
+            socket = Box::new(encrypted);
         }
         let mut this = Self { wire: Wire::new(socket), pid: 0 };
-        let (settings, options) = (&server.settings, server.options());
+        let settings = &server.settings;
+        let options = server.options();
+        // Asked for UTF-8, the walsender of a SQL_ASCII database dies at the first invalid byte in any table.
+        let encoding = if server.is_sql_ascii() { "SQL_ASCII" } else { "UTF8" };
         let parameters = [
             ("user", settings.user.as_str()),
             ("database", &settings.database),
             ("replication", "database"),
-            ("client_encoding", "UTF8"),
+            ("client_encoding", encoding),
             ("application_name", &settings.application_name),
             ("options", &options),
         ];
@@ -61,11 +60,11 @@ impl Replication {
         Ok(this)
     }
 
+    /// `binding` is the hash of the server's certificate.
     async fn authenticate(&mut self, server: &Server, binding: Option<Vec<u8>>) -> Result<()> {
         let settings = &server.settings;
         let refuse = |cause: &str| Failure::operator(cause, "correct --database-url, or the method in pg_hba.conf");
-        let password =
-            || server.host.password.as_deref().map(str::as_bytes).ok_or_else(|| refuse("no password was given"));
+        let password = || server.host.password.as_deref().map(str::as_bytes).ok_or_else(errors::no_password);
         let binding = binding.filter(|_| settings.channel_binding != ChannelBinding::Disable);
         let request = self.message().await?;
         let can_bind = match &request {
@@ -111,4 +110,23 @@ impl Replication {
         let Message::AuthenticationSaslFinal(proof) = self.message().await? else { return Err(out_of_turn()) };
         Ok(exchange.finish(proof.data())?)
     }
+}
+
+/// Whether the TLS handshake comes next.
+async fn agree_on_tls(server: &Server, socket: &mut Box<dyn Socket>) -> Result<bool> {
+    if server.ssl_mode == SslMode::Disable {
+        return Ok(false);
+    }
+    if server.settings.ssl_negotiation == SslNegotiation::Direct {
+        return Ok(true);
+    }
+    let mut request = bytes::BytesMut::new();
+    frontend::ssl_request(&mut request);
+    socket.write_all(&request).await?;
+    // One byte and no more: anything sent behind it in the clear must not pass for TLS data.
+    let is_agreed = socket.read_u8().await? == b'S';
+    if !is_agreed && server.ssl_mode == SslMode::Require {
+        return Err(errors::no_tls());
+    }
+    Ok(is_agreed)
 }
