@@ -1,25 +1,34 @@
 //! Everything that talks to RabbitMQ, over AMQP 0-9-1 or the stream protocol.
 
-pub mod amqp;
+mod amqp;
 pub mod endpoint;
-mod replies;
-pub mod stream;
+mod stream;
 mod transport;
 
-use std::cell::{Cell, RefCell};
+use std::{
+    cell::{Cell, RefCell},
+    time::Duration,
+};
 
-use self::{
-    amqp::AmqpPublisher,
-    endpoint::{Endpoint, Protocol},
-    stream::StreamPublisher,
+use self::endpoint::{Endpoint, Protocol};
+pub use self::{
+    amqp::{AmqpPublisher, PublishProbe},
+    stream::{Destination, PublisherProbe, StreamProbe, StreamPublisher},
 };
 use crate::{
     net::{self, secret::Secret},
     outbox::{
-        cursor::Ticket, definition::StreamTarget, failure::Result, message::Message, publishing_id::Hole,
+        cursor::Ticket,
+        definition::StreamTarget,
+        failure::{Failure, Result},
+        message::Message,
+        publishing_id::Hole,
         refusal::Refusal,
     },
 };
+
+/// A blocked broker never answers a request to close.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// What the broker has to say.
 #[derive(Debug)]
@@ -41,7 +50,20 @@ pub struct Broker {
     client_name: String,
     /// Each connection starts at the next node, so that one that accepts and then hangs is left behind.
     next_node: Cell<usize>,
+    /// The messages that a stream's last connection lost while later ones may have been stored.
     pub holes: RefCell<Vec<Hole>>,
+}
+
+/// The URL that a connection was made with, and where a newer one would be. Has no `Debug`: it holds a password.
+struct Login {
+    source: Secret,
+    url: String,
+}
+
+impl Login {
+    fn has_changed(&self) -> bool {
+        self.source.read().is_ok_and(|url| url != self.url)
+    }
 }
 
 pub enum Publisher {
@@ -59,28 +81,25 @@ impl Broker {
     }
 
     pub fn endpoints(&self) -> Result<Vec<Endpoint>> {
-        endpoint::parse(&self.url.read()?, if self.is_stream() { Protocol::Stream } else { Protocol::Amqp })
+        self.parse(&self.url.read()?)
     }
 
-    /// With a `producer`, a stream deduplicates what is published.
+    /// Tries each node once. With a `producer`, a stream deduplicates what is published.
     pub async fn connect(&self, producer: Option<&str>) -> Result<Publisher> {
-        let (listed, mut failures) = (self.endpoints()?, Vec::new());
+        let url = self.url.read()?;
+        let listed = self.parse(&url)?;
+        let mut failures = Vec::new();
         for _ in &listed {
-            let (mut nodes, holes) = (listed.clone(), self.holes.borrow().clone());
-            nodes.rotate_left(self.next_node.replace(self.next_node.get() + 1) % listed.len());
-            let node = &nodes[0];
-            let connected = match &self.stream {
-                None => AmqpPublisher::connect(node, &self.client_name).await.map(Box::new).map(Publisher::Amqp),
-                Some(target) => StreamPublisher::connect(&nodes, &self.client_name, target, producer, &holes)
-                    .await
-                    .map(Publisher::Stream),
-            };
-            match connected {
+            let first = self.next_node.get() % listed.len();
+            self.next_node.set(first + 1);
+            let mut nodes = listed.clone();
+            nodes.rotate_left(first);
+            match self.connect_to_first(&nodes, &url, producer).await {
                 Ok(publisher) => return Ok(publisher),
-                Err(failure) => failures.push(failure.during(node)),
+                Err(failure) => failures.push(failure.during(&nodes[0])),
             }
         }
-        Err(net::all_failed(failures))
+        Err(all_failed(failures))
     }
 
     /// Keeps what the next connection must know about how this one ended.
@@ -90,6 +109,35 @@ impl Broker {
         {
             self.holes.replace(holes);
         }
+    }
+
+    fn parse(&self, url: &str) -> Result<Vec<Endpoint>> {
+        endpoint::parse(url, if self.is_stream() { Protocol::Stream } else { Protocol::Amqp })
+    }
+
+    async fn connect_to_first(&self, nodes: &[Endpoint], url: &str, producer: Option<&str>) -> Result<Publisher> {
+        match &self.stream {
+            None => {
+                let login = Login { source: self.url.clone(), url: url.into() };
+                let amqp = AmqpPublisher::connect(&nodes[0], &self.client_name).await?;
+                Ok(Publisher::Amqp(Box::new(amqp.with_login(login))))
+            }
+            Some(target) => {
+                let holes = self.holes.borrow().clone();
+                let stream = StreamPublisher::connect(nodes, &self.client_name, target, producer, &holes).await?;
+                Ok(Publisher::Stream(stream))
+            }
+        }
+    }
+}
+
+/// A node that said what is wrong, such as an alarm, knows more than those that were silent, so its remedy is kept.
+fn all_failed(failures: Vec<Failure>) -> Failure {
+    let remedy = failures.iter().find_map(Failure::remedy).map(String::from);
+    let failure = net::all_failed(failures);
+    match remedy {
+        Some(remedy) if failure.remedy().is_none() => failure.with_remedy(remedy),
+        _ => failure,
     }
 }
 
@@ -123,14 +171,14 @@ impl Publisher {
         .await
     }
 
-    /// Says goodbye, so that the broker does not log a lost connection. A blocked broker gets no long wait.
+    /// Closes by the protocol, so that the broker does not log a lost connection.
     pub async fn close(self) {
-        let goodbye = async {
+        let closing = async {
             match self {
                 Self::Amqp(amqp) => amqp.close().await,
                 Self::Stream(stream) => stream.close().await,
             }
         };
-        tokio::time::timeout(std::time::Duration::from_millis(500), goodbye).await.ok();
+        tokio::time::timeout(CLOSE_TIMEOUT, closing).await.ok();
     }
 }

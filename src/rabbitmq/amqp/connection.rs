@@ -14,6 +14,7 @@ use amq_protocol::{
     types::{AMQPValue, FieldTable, ShortString},
 };
 
+use super::replies;
 use crate::{
     outbox::failure::{Failure, Result},
     rabbitmq::{endpoint::Endpoint, transport::Transport},
@@ -29,7 +30,9 @@ const MAX_INCOMING_FRAME: u64 = 64 << 20;
 
 pub struct Connection {
     pub transport: Transport,
+    /// The agreed size of the largest frame, which is at least 512.
     pub frame_max: usize,
+    pub server_product: String,
     pub server_version: String,
 }
 
@@ -39,12 +42,16 @@ fn out_of_turn() -> Failure {
 
 impl Connection {
     pub async fn open(node: &Endpoint, client_name: &str) -> Result<Self> {
-        let mut this = Self { transport: Transport::open(node).await?, frame_max: 0, server_version: String::new() };
+        let mut this = Self {
+            transport: Transport::open(node).await?,
+            frame_max: 0,
+            server_product: String::new(),
+            server_version: String::new(),
+        };
         this.queue(&AMQPFrame::ProtocolHeader(ProtocolVersion::amqp_0_9_1()))?;
-        let Method::Start(start) = this.greeting().await? else { return Err(out_of_turn()) };
-        if let Some(AMQPValue::LongString(version)) = start.server_properties.inner().get("version") {
-            this.server_version = version.to_string();
-        }
+        let Method::Start(start) = this.next_connection_method().await? else { return Err(out_of_turn()) };
+        this.server_product = text_property(&start.server_properties, "product");
+        this.server_version = text_property(&start.server_properties, "version");
         let (mechanism, response) = node.credentials();
         if !start.mechanisms.to_string().split(' ').any(|offered| offered == mechanism) {
             let remedy = "add it to the broker's auth_mechanisms, or change auth_mechanism in --amqp-url";
@@ -53,26 +60,27 @@ impl Connection {
                 remedy,
             ));
         }
-        let (client_properties, locale) = (client_properties(client_name), "en_US".into());
-        this.say(Method::StartOk(connection::StartOk {
-            client_properties,
+        this.send_connection_method(Method::StartOk(connection::StartOk {
+            client_properties: client_properties(client_name),
             mechanism: mechanism.into(),
             response: response.into(),
-            locale,
+            locale: "en_US".into(),
         }))?;
 
-        let Method::Tune(offer) = this.greeting().await? else { return Err(out_of_turn()) };
+        let Method::Tune(offer) = this.next_connection_method().await? else { return Err(out_of_turn()) };
         let frame_max = [Some(offer.frame_max), node.frame_max].into_iter().flatten().filter(|max| *max > 0).min();
         let frame_max = frame_max.unwrap_or(USUAL_FRAME_MAX).max(LEAST_FRAME_MAX.min(offer.frame_max)).max(512);
         this.frame_max = frame_max as usize;
-        this.say(Method::TuneOk(connection::TuneOk {
+        this.send_connection_method(Method::TuneOk(connection::TuneOk {
             channel_max: offer.channel_max,
             frame_max,
             heartbeat: node.heartbeat_seconds,
         }))?;
         this.transport.start_heartbeats(node.heartbeat_seconds, HEARTBEAT);
-        this.say(Method::Open(connection::Open { virtual_host: ShortString::truncated(&node.vhost) }))?;
-        let Method::OpenOk(_) = this.greeting().await? else { return Err(out_of_turn()) };
+        this.send_connection_method(Method::Open(connection::Open {
+            virtual_host: ShortString::truncated(&node.vhost),
+        }))?;
+        let Method::OpenOk(_) = this.next_connection_method().await? else { return Err(out_of_turn()) };
         Ok(this)
     }
 
@@ -86,10 +94,7 @@ impl Connection {
             match self.buffered()? {
                 None => ready!(self.transport.poll_input(context))?,
                 Some(AMQPFrame::Method(_, AMQPClass::Connection(Method::Close(close)))) => {
-                    return Poll::Ready(Err(crate::rabbitmq::replies::amqp_connection(
-                        close.reply_code,
-                        close.reply_text.as_str(),
-                    )));
+                    return Poll::Ready(Err(replies::connection_closed(close.reply_code, close.reply_text.as_str())));
                 }
                 Some(AMQPFrame::Heartbeat | AMQPFrame::Body(..)) => {}
                 Some(frame) => return Poll::Ready(Ok(frame)),
@@ -98,17 +103,22 @@ impl Connection {
     }
 
     pub async fn close(mut self) {
-        if self.say(Method::Close(connection::Close { reply_code: 200, ..Default::default() })).is_ok() {
-            while self.greeting().await.is_ok_and(|answer| !matches!(answer, Method::CloseOk(_))) {}
+        let close = Method::Close(connection::Close { reply_code: 200, ..Default::default() });
+        if self.send_connection_method(close).is_err() {
+            return;
+        }
+        while let Ok(method) = self.next_connection_method().await {
+            if matches!(method, Method::CloseOk(_)) {
+                return;
+            }
         }
     }
 
-    fn say(&mut self, method: Method) -> Result<()> {
+    fn send_connection_method(&mut self, method: Method) -> Result<()> {
         self.send(0, AMQPClass::Connection(method))
     }
 
-    /// The next method about the connection itself.
-    async fn greeting(&mut self) -> Result<Method> {
+    async fn next_connection_method(&mut self) -> Result<Method> {
         loop {
             if let AMQPFrame::Method(_, AMQPClass::Connection(method)) =
                 poll_fn(|context| self.poll_frame(context)).await?
@@ -148,6 +158,13 @@ impl Connection {
             }
             _ => Ok(None),
         }
+    }
+}
+
+fn text_property(properties: &FieldTable, name: &str) -> String {
+    match properties.inner().get(name) {
+        Some(AMQPValue::LongString(text)) => text.to_string(),
+        _ => String::new(),
     }
 }
 

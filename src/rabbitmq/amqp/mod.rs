@@ -1,23 +1,29 @@
 //! Publishes over AMQP 0-9-1: one channel, confirms, persistence and `mandatory`.
 
+mod confirms;
 mod connection;
 mod envelope;
+mod probe;
+mod replies;
 
 use std::{
-    collections::{HashSet, VecDeque},
+    collections::HashSet,
     future::poll_fn,
-    hash::{BuildHasher, RandomState},
     task::{Context, Poll},
 };
 
 use amq_protocol::{
     frame::AMQPFrame,
-    protocol::{AMQPClass, basic, channel, confirm, connection::AMQPMethod as Notice, exchange, tx},
-    types::ShortString,
+    protocol::{AMQPClass, basic, channel, confirm, connection::AMQPMethod as Notice, exchange},
+    types::{FieldTable, ShortString},
 };
 
-use self::connection::Connection;
-use super::{Event, endpoint::Endpoint};
+pub use self::probe::PublishProbe;
+use self::{
+    confirms::{Answer, Confirms, Identity, Tags},
+    connection::Connection,
+};
+use super::{Event, Login, endpoint::Endpoint};
 use crate::{
     net,
     outbox::{
@@ -36,55 +42,46 @@ const MAX_KNOWN_EXCHANGES: usize = 10_000;
 
 pub struct AmqpPublisher {
     connection: Connection,
+    /// Where the connection's URL came from, if a newer one should end the connection when access is refused.
+    login: Option<Login>,
     /// By channel number.
     is_open: [bool; 3],
     is_blocked: bool,
     /// The channel has seen a nack. In RabbitMQ 3.10 it may go on asking a quorum queue's dead leader for ever.
     is_suspect: bool,
+    /// Emptied when the broker closes the publishing channel, so that the next message prepares it again.
     known_exchanges: HashSet<Text>,
-    /// `pending[0]` has the delivery tag `first_tag`. An answered one stays, as `None`, until it is first.
-    pending: VecDeque<Option<Pending>>,
-    first_tag: u64,
+    /// Starts afresh with each publishing channel, as the broker's delivery tags do.
+    confirms: Confirms,
     /// A return whose content header, with the message's id, has yet to come.
     returning: Option<basic::Return>,
+    /// What the broker has said since the caller last asked.
     events: Vec<Event>,
-    hasher: RandomState,
 }
 
-struct Pending {
-    ticket: Ticket,
-    /// Of the id and destination. A return carries no delivery tag, so it is recognised by these.
-    hash: u64,
-    is_returned: bool,
-}
-
-#[derive(PartialEq, Eq)]
-pub enum Rehearsal {
-    Accepted,
-    Refused(Refusal),
-    Blocked,
+enum Declare {
+    /// Only asks whether the exchange exists.
+    Passively,
+    WithArguments(FieldTable),
 }
 
 impl AmqpPublisher {
     pub async fn connect(node: &Endpoint, client_name: &str) -> Result<Self> {
-        let connection = net::within(node.connect_timeout, Connection::open(node, client_name)).await?;
-        let (is_open, known_exchanges, pending, events, hasher) = Default::default();
         Ok(Self {
-            connection,
-            is_open,
+            connection: net::within(node.connect_timeout, Connection::open(node, client_name)).await?,
+            login: None,
+            is_open: [false; 3],
             is_blocked: false,
             is_suspect: false,
-            known_exchanges,
-            pending,
-            first_tag: 1,
+            known_exchanges: HashSet::new(),
+            confirms: Confirms::default(),
             returning: None,
-            events,
-            hasher,
+            events: Vec::new(),
         })
     }
 
-    pub fn server_version(&self) -> &str {
-        &self.connection.server_version
+    pub(super) fn with_login(self, login: Login) -> Self {
+        Self { login: Some(login), ..self }
     }
 
     pub fn needs_preparation(&self, exchange: &str) -> bool {
@@ -94,83 +91,53 @@ impl AmqpPublisher {
     /// Opens the channel, and declares the exchange if there is none of that name.
     pub async fn prepare(&mut self, exchange: &str) -> Result<Option<Refusal>> {
         if self.should_reopen() {
-            self.request(
-                PUBLISHING,
-                AMQPClass::Channel(channel::AMQPMethod::Close(channel::Close {
-                    reply_code: 200,
-                    ..Default::default()
-                })),
-            )
-            .await?;
-            self.is_open[PUBLISHING as usize] = false;
+            self.close_channel(PUBLISHING).await?;
         }
         if !self.is_open[PUBLISHING as usize] {
-            (self.first_tag, self.is_suspect) = (1, false);
             self.request(PUBLISHING, AMQPClass::Confirm(confirm::AMQPMethod::Select(Default::default()))).await?;
         }
         if !self.has_exchange(exchange).await?
-            && let Some(refusal) = self.declare(exchange, false).await?
+            && let Some(refusal) = self.declare(exchange, Declare::WithArguments(FieldTable::default())).await?
         {
+            if refusal.reason == Reason::Invalid {
+                return Ok(Some(refusal));
+            }
             let detail = format!("the exchange does not exist and cannot be declared: {}", refusal.detail);
-            return Ok(Some(if refusal.reason == Reason::Invalid {
-                refusal
-            } else {
-                Refusal::new(Reason::NoDestination, detail)
-            }));
+            return Ok(Some(Refusal::new(Reason::NoDestination, detail)));
         }
         if self.known_exchanges.len() == MAX_KNOWN_EXCHANGES {
             self.known_exchanges.clear();
         }
-        self.known_exchanges.extend(self.is_open[PUBLISHING as usize].then(|| exchange.into()));
+        // An earlier message may have closed the channel meanwhile.
+        if self.is_open[PUBLISHING as usize] {
+            self.known_exchanges.insert(exchange.into());
+        }
         Ok(None)
     }
 
     /// A user who may write but not look gets the benefit of the doubt.
     pub async fn has_exchange(&mut self, exchange: &str) -> Result<bool> {
-        Ok(exchange.is_empty()
-            || self.declare(exchange, true).await?.is_none_or(|refusal| refusal.reason == Reason::Forbidden))
-    }
-
-    /// Publishes within a transaction that is rolled back. That shows an alarm or a missing permission,
-    /// which the broker tells only to a publisher, and delivers nothing.
-    pub async fn rehearse(&mut self, exchange: &str) -> Result<Rehearsal> {
-        self.request(SCRATCH, AMQPClass::Tx(tx::AMQPMethod::Select(Default::default()))).await?;
-        let probe =
-            Message { exchange: exchange.into(), routing_key: "outbox-cdc.doctor".into(), ..Message::default() };
-        if let Err(refusal) =
-            envelope::write(&mut self.connection.transport.wire.output, SCRATCH, self.connection.frame_max, &probe)
-        {
-            return Ok(Rehearsal::Refused(refusal));
+        if exchange.is_empty() {
+            return Ok(true);
         }
-        match self.request(SCRATCH, AMQPClass::Tx(tx::AMQPMethod::Rollback(Default::default()))).await {
-            _ if self.is_blocked => Ok(Rehearsal::Blocked),
-            answer => Ok(answer?.map_or(Rehearsal::Accepted, Rehearsal::Refused)),
-        }
+        let refusal = self.declare(exchange, Declare::Passively).await?;
+        Ok(refusal.is_none_or(|refusal| refusal.reason == Reason::Forbidden))
     }
 
     pub fn send(&mut self, ticket: Ticket, message: &Message) -> std::result::Result<(), Refusal> {
-        // The window will hear of the interruption next, and take this message back with the others.
-        if !self.is_interrupted() {
-            envelope::write(
-                &mut self.connection.transport.wire.output,
-                PUBLISHING,
-                self.connection.frame_max,
-                message,
-            )?;
-            let hash = self.hash(&message.id, &message.exchange, &message.routing_key);
-            self.pending.push_back(Some(Pending { ticket, hash, is_returned: false }));
+        // The caller will hear of the interruption next, and take this message back with the others.
+        if self.is_interrupted() {
+            return Ok(());
         }
+        self.write(PUBLISHING, message)?;
+        let identity = Identity { id: &message.id, exchange: &message.exchange, routing_key: &message.routing_key };
+        self.confirms.published(ticket, identity);
         Ok(())
     }
 
-    /// Whatever was queued since the last call leaves in one write.
+    /// Whatever was queued since the last call leaves in one write. Events that precede a failure come with it.
     pub fn poll_events(&mut self, context: &mut Context<'_>, events: &mut Vec<Event>) -> Poll<Result<()>> {
-        let mut result = Ok(());
-        while result.is_ok()
-            && let Poll::Ready(frame) = self.connection.poll_frame(context)
-        {
-            result = frame.and_then(|frame| self.take(frame));
-        }
+        let result = self.handle_ready_frames(context);
         events.append(&mut self.events);
         if events.is_empty() && result.is_ok() { Poll::Pending } else { Poll::Ready(result) }
     }
@@ -180,35 +147,39 @@ impl AmqpPublisher {
     }
 
     fn should_reopen(&self) -> bool {
-        self.is_suspect && self.is_open[PUBLISHING as usize] && self.pending.is_empty()
+        self.is_suspect && self.is_open[PUBLISHING as usize] && self.confirms.is_empty()
     }
 
     fn is_interrupted(&self) -> bool {
         self.events.iter().any(|event| matches!(event, Event::Interrupted(_)))
     }
 
-    fn hash(&self, id: &str, exchange: &str, routing_key: &str) -> u64 {
-        self.hasher.hash_one((id, exchange, routing_key))
+    fn write(&mut self, number: u16, message: &Message) -> std::result::Result<(), Refusal> {
+        envelope::write(&mut self.connection.transport.wire.output, number, self.connection.frame_max, message)
     }
 
-    async fn declare(&mut self, name: &str, passive: bool) -> Result<Option<Refusal>> {
+    async fn declare(&mut self, name: &str, how: Declare) -> Result<Option<Refusal>> {
         if let Err(refusal) = envelope::check_short("exchange", name) {
             return Ok(Some(refusal));
         }
-        let declare = exchange::Declare {
+        let mut declare = exchange::Declare {
             exchange: ShortString::truncated(name),
             kind: "topic".into(),
-            passive,
             durable: true,
             ..Default::default()
         };
+        match how {
+            Declare::Passively => declare.passive = true,
+            Declare::WithArguments(arguments) => declare.arguments = arguments,
+        }
         self.request(SCRATCH, AMQPClass::Exchange(exchange::AMQPMethod::Declare(declare))).await
     }
 
     /// Sends a method, on a channel that is opened if need be, and waits until it is granted or refused.
     async fn request(&mut self, number: u16, method: AMQPClass) -> Result<Option<Refusal>> {
-        if !std::mem::replace(&mut self.is_open[number as usize], true) {
+        if !self.is_open[number as usize] {
             self.connection.send(number, AMQPClass::Channel(channel::AMQPMethod::Open(Default::default())))?;
+            self.is_open[number as usize] = true;
         }
         self.connection.send(number, method)?;
         while !self.is_blocked {
@@ -217,55 +188,70 @@ impl AmqpPublisher {
                     _,
                     AMQPClass::Confirm(_)
                     | AMQPClass::Exchange(_)
+                    | AMQPClass::Queue(_)
                     | AMQPClass::Tx(_)
                     | AMQPClass::Channel(channel::AMQPMethod::CloseOk(_)),
                 ) => {
                     return Ok(None);
                 }
                 AMQPFrame::Method(SCRATCH, AMQPClass::Channel(channel::AMQPMethod::Close(close))) => {
-                    return self.closed(SCRATCH, &close).map(Some);
+                    return self.handle_close(SCRATCH, &close).map(Some);
                 }
-                other => self.take(other)?,
+                other => self.handle(other)?,
             }
         }
-        Err(Failure::outage("the broker has blocked publishing, because of a memory or disk alarm"))
+        Err(Failure::outage("the broker has blocked publishing, because of a memory or disk alarm")
+            .with_remedy("clear the alarm; see `rabbitmq-diagnostics alarms`"))
     }
 
-    fn closed(&mut self, number: u16, close: &channel::Close) -> Result<Refusal> {
+    async fn close_channel(&mut self, number: u16) -> Result<()> {
+        let close = channel::Close { reply_code: 200, ..Default::default() };
+        self.request(number, AMQPClass::Channel(channel::AMQPMethod::Close(close))).await?;
+        self.forget_channel(number);
+        Ok(())
+    }
+
+    fn forget_channel(&mut self, number: u16) {
         self.is_open[number as usize] = false;
-        self.connection.send(number, AMQPClass::Channel(channel::AMQPMethod::CloseOk(Default::default())))?;
-        crate::rabbitmq::replies::amqp_channel(close.reply_code, close.reply_text.as_str())
-            .ok_or_else(|| Failure::outage(&close.reply_text))
+        if number == PUBLISHING {
+            self.is_suspect = false;
+            self.confirms = Confirms::default();
+        }
     }
 
-    fn take(&mut self, frame: AMQPFrame) -> Result<()> {
+    fn handle_ready_frames(&mut self, context: &mut Context<'_>) -> Result<()> {
+        while let Poll::Ready(frame) = self.connection.poll_frame(context) {
+            self.handle(frame?)?;
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, frame: AMQPFrame) -> Result<()> {
         match frame {
-            AMQPFrame::Method(PUBLISHING, AMQPClass::Basic(method)) => match method {
-                basic::AMQPMethod::Ack(ack) => self.answer(ack.delivery_tag, ack.multiple, true),
-                basic::AMQPMethod::Nack(nack) => self.answer(nack.delivery_tag, nack.multiple, false),
-                basic::AMQPMethod::Return(returned) => self.returning = Some(returned),
-                _ => {}
-            },
-            // The broker returns a message and then acknowledges it, so the ack alone proves nothing.
+            AMQPFrame::Method(PUBLISHING, AMQPClass::Basic(basic::AMQPMethod::Ack(ack))) => {
+                self.confirms.answered(Tags::new(ack.delivery_tag, ack.multiple), Answer::Ack, &mut self.events);
+            }
+            AMQPFrame::Method(PUBLISHING, AMQPClass::Basic(basic::AMQPMethod::Nack(nack))) => {
+                self.is_suspect = true;
+                self.confirms.answered(Tags::new(nack.delivery_tag, nack.multiple), Answer::Nack, &mut self.events);
+            }
+            AMQPFrame::Method(PUBLISHING, AMQPClass::Basic(basic::AMQPMethod::Return(returned))) => {
+                self.returning = Some(returned);
+            }
             AMQPFrame::Header(PUBLISHING, header) => {
-                let returned =
-                    self.returning.take().ok_or_else(|| Failure::outage("the broker sent content out of turn"))?;
-                let id = header.properties.message_id().as_ref().map_or("", |id| id.as_str());
-                let hash = self.hash(id, returned.exchange.as_str(), returned.routing_key.as_str());
-                let marked = self
-                    .pending
-                    .iter_mut()
-                    .flatten()
-                    .filter(|pending| pending.hash == hash)
-                    .map(|pending| pending.is_returned = true);
-                if marked.count() == 0 {
-                    return Err(Failure::outage("the broker returned a message that is not in flight"));
-                }
+                let Some(returned) = self.returning.take() else {
+                    return Err(Failure::outage("the broker sent content out of turn"));
+                };
+                self.confirms.returned(Identity {
+                    id: header.properties.message_id().as_ref().map_or("", |id| id.as_str()),
+                    exchange: returned.exchange.as_str(),
+                    routing_key: returned.routing_key.as_str(),
+                })?;
             }
             AMQPFrame::Method(PUBLISHING, AMQPClass::Channel(channel::AMQPMethod::Close(close))) => {
-                let refusal = self.closed(PUBLISHING, &close)?;
+                self.known_exchanges.clear();
+                let refusal = self.handle_close(PUBLISHING, &close)?;
                 self.events.push(Event::Interrupted(refusal));
-                (self.pending, self.known_exchanges) = Default::default();
             }
             AMQPFrame::Method(_, AMQPClass::Connection(Notice::Blocked(blocked))) => {
                 self.is_blocked = true;
@@ -280,25 +266,14 @@ impl AmqpPublisher {
         Ok(())
     }
 
-    fn answer(&mut self, tag: u64, is_multiple: bool, is_ack: bool) {
-        let Some(last) =
-            tag.checked_sub(self.first_tag).map(|index| index as usize).filter(|index| *index < self.pending.len())
-        else {
-            return;
-        };
-        self.is_suspect |= !is_ack;
-        let answered = self.pending.range_mut(if is_multiple { 0 } else { last }..=last).filter_map(Option::take);
-        self.events.extend(answered.map(|pending| match (pending.is_returned, is_ack) {
-            (true, _) => {
-                Event::Refused(pending.ticket, Refusal::new(Reason::Unroutable, "no queue is bound for it (NO_ROUTE)"))
-            }
-            (false, true) => Event::Acked(pending.ticket),
-            (false, false) => {
-                Event::Refused(pending.ticket, Refusal::new(Reason::Rejected, "the broker answered with a nack"))
-            }
-        }));
-        while self.pending.pop_front_if(|pending| pending.is_none()).is_some() {
-            self.first_tag += 1;
+    fn handle_close(&mut self, number: u16, close: &channel::Close) -> Result<Refusal> {
+        self.forget_channel(number);
+        self.connection.send(number, AMQPClass::Channel(channel::AMQPMethod::CloseOk(Default::default())))?;
+        let refusal = replies::channel_closed(close.reply_code, close.reply_text.as_str())?;
+        // A connection keeps the rights that it logged in with, so only a new one shows what the new URL may do.
+        if refusal.reason == Reason::Forbidden && self.login.as_ref().is_some_and(Login::has_changed) {
+            return Err(Failure::outage(format!("{}, and the broker's URL has changed since", refusal.detail)));
         }
+        Ok(refusal)
     }
 }

@@ -20,6 +20,7 @@ use rabbitmq_stream_protocol::{
     },
 };
 
+use super::replies::{Asked, check};
 use crate::{
     net,
     outbox::failure::{Failure, Result},
@@ -34,14 +35,11 @@ const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 pub struct Connection {
     pub transport: Transport,
+    /// The size of the largest frame that the broker takes.
     pub frame_max: usize,
     pub server_version: String,
     /// The host and port by which the cluster knows this node.
     pub advertised: (String, String),
-}
-
-pub fn check(code: &ResponseCode) -> Result<()> {
-    if *code == ResponseCode::Ok { Ok(()) } else { Err(crate::rabbitmq::replies::stream(code)) }
 }
 
 impl Connection {
@@ -62,23 +60,21 @@ impl Connection {
     async fn log_in(&mut self, node: &Endpoint, client_name: &str) -> Result<()> {
         let client =
             HashMap::from([("product".into(), "outbox-cdc".into()), ("connection_name".into(), client_name.into())]);
-        let mut server: PeerPropertiesResponse = self.call(PeerPropertiesCommand::new(CORRELATION, client)).await?;
-        self.server_version = server.server_properties.remove("version").unwrap_or_default();
+        let server: PeerPropertiesResponse = self.call(PeerPropertiesCommand::new(CORRELATION, client)).await?;
+        self.server_version = server.server_properties.get("version").cloned().unwrap_or_default();
         self.call::<SaslHandshakeResponse>(SaslHandshakeCommand::new(CORRELATION)).await?;
         let (mechanism, proof) = node.credentials();
-        check(
-            self.call::<GenericResponse>(SaslAuthenticateCommand::new(CORRELATION, mechanism.into(), proof.into()))
-                .await?
-                .code(),
-        )?;
+        let login: GenericResponse =
+            self.call(SaslAuthenticateCommand::new(CORRELATION, mechanism.into(), proof.into())).await?;
+        check(Asked::LogIn, login.code())?;
 
         let offer: TunesCommand = self.answer().await?;
         self.frame_max = Some(offer.max_frame_size).filter(|max| *max > 0).unwrap_or(i32::MAX as u32) as usize;
         self.queue(TunesCommand::new(offer.max_frame_size, node.heartbeat_seconds.into()))?;
         self.transport.start_heartbeats(node.heartbeat_seconds, HEARTBEAT);
-        let mut opened: OpenResponse = self.call(OpenCommand::new(CORRELATION, node.vhost.clone())).await?;
-        check(opened.code())?;
-        let mut property = |name: &str| opened.connection_properties.remove(name).unwrap_or_default();
+        let opened: OpenResponse = self.call(OpenCommand::new(CORRELATION, node.vhost.clone())).await?;
+        check(Asked::OpenVhost { vhost: &node.vhost, server_version: &self.server_version }, opened.code())?;
+        let property = |name: &str| opened.connection_properties.get(name).cloned().unwrap_or_default();
         self.advertised = (property("advertised_host"), property("advertised_port"));
         Ok(())
     }
@@ -88,6 +84,7 @@ impl Connection {
         net::within(net::RESPONSE_TIMEOUT, self.answer()).await
     }
 
+    /// Ends when the broker has answered, or hung up.
     pub async fn close(mut self) {
         if self.queue(CloseRequest::new(CORRELATION, ResponseCode::Ok, "done".into())).is_ok() {
             while std::future::poll_fn(|context| self.poll_response(context)).await.is_ok() {}

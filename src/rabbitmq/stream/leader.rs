@@ -4,7 +4,10 @@ use std::collections::VecDeque;
 
 use rabbitmq_stream_protocol::commands::metadata::{MetadataCommand, MetadataResponse};
 
-use super::connection::{CORRELATION, Connection, check};
+use super::{
+    connection::{CORRELATION, Connection},
+    replies::{Asked, check},
+};
 use crate::{
     outbox::failure::{Failure, Result},
     rabbitmq::endpoint::Endpoint,
@@ -26,7 +29,7 @@ impl Leader {
         let answer: MetadataResponse = connection.call(MetadataCommand::new(CORRELATION, vec![stream.into()])).await?;
         let described =
             answer.stream_metadata.first().ok_or_else(|| Failure::outage("the broker does not describe the stream"))?;
-        check(&described.code)?;
+        check(Asked::Describe(stream), &described.code)?;
         let leader = answer.brokers.iter().find(|broker| broker.reference == described.leader_reference);
         let leader = leader.ok_or_else(|| Failure::outage(format!("the stream {stream} has no leader")))?;
         let namesakes = answer.brokers.iter().filter(|other| (&other.host, other.port) == (&leader.host, leader.port));
@@ -44,16 +47,20 @@ impl Leader {
         let advertised = Endpoint { host: self.host.clone(), port: self.port as u16, ..nodes[0].clone() };
         let mut addresses: VecDeque<_> = std::iter::once(&advertised).chain(nodes).map(|node| (node, false)).collect();
         for _ in 0..ATTEMPTS {
-            let is_searching = self.has_own_address && !self.is_on(connection);
-            let Some((address, has_failed)) = addresses.pop_front().filter(|_| is_searching) else { return };
+            if !self.has_own_address || self.is_on(connection) {
+                return;
+            }
+            let Some((address, has_failed)) = addresses.pop_front() else { return };
             let connect_timeout = address.connect_timeout / 4;
             match Connection::open(&Endpoint { connect_timeout, ..address.clone() }, client_name).await {
                 Ok(another) => {
-                    tokio::time::timeout(connect_timeout, std::mem::replace(connection, another).close()).await.ok();
+                    let previous = std::mem::replace(connection, another);
+                    tokio::time::timeout(connect_timeout, previous.close()).await.ok();
                     addresses.push_back((address, has_failed));
                 }
                 // One more chance, for a node that was only slow.
-                Err(_) => addresses.extend((!has_failed).then_some((address, true))),
+                Err(_) if !has_failed => addresses.push_back((address, true)),
+                Err(_) => {}
             }
         }
     }

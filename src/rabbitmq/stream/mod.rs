@@ -1,9 +1,12 @@
 //! Publishes to a stream or a super stream, with one connection for each partition.
 
-pub mod connection;
+mod connection;
 mod envelope;
 mod leader;
-pub mod topology;
+mod probe;
+mod producer;
+mod replies;
+mod topology;
 
 use std::{
     collections::VecDeque,
@@ -11,18 +14,14 @@ use std::{
 };
 
 use bytes::BufMut;
-use rabbitmq_stream_protocol::{
-    ResponseKind,
-    commands::{
-        declare_publisher::DeclarePublisherCommand,
-        generic::GenericResponse,
-        query_publisher_sequence::{QueryPublisherRequest, QueryPublisherResponse},
-    },
-};
+use rabbitmq_stream_protocol::ResponseKind;
 
+pub use self::probe::{Destination, PublisherProbe, StreamProbe};
 use self::{
-    connection::{CORRELATION, Connection, check},
+    connection::Connection,
     leader::Leader,
+    producer::PUBLISHER,
+    replies::{Asked, check},
 };
 use super::{Event, endpoint::Endpoint};
 use crate::{
@@ -38,15 +37,17 @@ use crate::{
     },
 };
 
-const PUBLISHER: u8 = 0;
 /// A Publish frame up to its first message: length, key, version, publisher and count.
 const FRAME_HEAD: [u8; 13] = [0, 0, 0, 0, 0, 2, 0, 1, PUBLISHER, 0, 0, 0, 0];
 
 pub struct StreamPublisher {
+    /// In the super stream's order, which decides where a key goes. Never empty.
     partitions: Vec<Partition>,
+    /// The name under which the broker deduplicates, if it is to.
     producer: Option<String>,
     /// The highest id that any partition has stored for the producer.
     pub last_id: u64,
+    /// An earlier connection lost a message whose id is at or below a stored one, so a retry would be discarded.
     pub has_hole: bool,
 }
 
@@ -60,7 +61,9 @@ struct Partition {
     /// What the broker had for the producer when this connection was made.
     last_stored: u64,
     last_sent: u64,
+    /// The highest confirmed id. A pending one below it was passed over.
     last_confirmed: u64,
+    /// The lowest id of the batch that failed, after which the connection is not used again.
     first_failed: Option<u64>,
 }
 
@@ -105,7 +108,7 @@ impl StreamPublisher {
         for partition in &mut self.partitions {
             partition.open_frame = None;
             while let Poll::Ready(response) = partition.connection.poll_response(context)? {
-                partition.take(response.kind(), events)?;
+                partition.handle(response.kind(), events)?;
             }
         }
         if events.is_empty() { Poll::Pending } else { Poll::Ready(Ok(())) }
@@ -130,18 +133,6 @@ impl StreamPublisher {
     }
 }
 
-async fn last_stored(connection: &mut Connection, producer: &str, stream: &str) -> Result<u64> {
-    let answer: QueryPublisherResponse =
-        connection.call(QueryPublisherRequest::new(CORRELATION, producer.into(), stream.into())).await?;
-    // A failed query reads as 0, which would skip the check of the last id, and the crate keeps the code private.
-    if answer
-        != QueryPublisherResponse::new(CORRELATION, rabbitmq_stream_protocol::ResponseCode::Ok, answer.from_response())
-    {
-        return Err(Failure::outage(format!("the broker cannot say what it last stored in {stream}")));
-    }
-    Ok(answer.from_response())
-}
-
 impl Partition {
     async fn open(nodes: &[Endpoint], client_name: &str, stream: String, producer: Option<&str>) -> Result<Self> {
         let mut connection = Connection::open(&nodes[0], client_name).await?;
@@ -150,8 +141,8 @@ impl Partition {
         // A node that forwards can drop messages and pass on later ones, when its link to the leader breaks
         // for a moment. Under a producer's name the dropped ones would then be discarded as duplicates.
         let name = producer.filter(|_| leader.is_on(&connection));
-        let declare = DeclarePublisherCommand::new(CORRELATION, PUBLISHER, name.map(String::from), stream.clone());
-        check(connection.call::<GenericResponse>(declare).await?.code())?;
+        let code = producer::declare(&mut connection, name, &stream).await?;
+        check(Asked::DeclarePublisher(&stream), &code)?;
         // From here on the broker reports a move itself.
         if Leader::find(&mut connection, &stream).await? != leader {
             return Err(Failure::outage(format!("the leader of {stream} has just moved")));
@@ -163,14 +154,13 @@ impl Partition {
             );
         }
         let last_stored = match producer {
-            Some(producer) => last_stored(&mut connection, producer, &stream).await?,
+            Some(name) => producer::last_id(&mut connection, name, &stream).await?,
             None => 0,
         };
-        let pending = VecDeque::new();
         Ok(Self {
             stream,
             connection,
-            pending,
+            pending: VecDeque::new(),
             open_frame: None,
             last_stored,
             last_sent: 0,
@@ -180,12 +170,13 @@ impl Partition {
     }
 
     fn append(&mut self, id: u64, message: &Message) -> std::result::Result<(), Refusal> {
-        let (frame_max, output) = (self.connection.frame_max, &mut self.connection.transport.wire.output);
+        let frame_max = self.connection.frame_max;
+        let output = &mut self.connection.transport.wire.output;
         let before = output.len();
-        let (mut start, mut count) = self.open_frame.unwrap_or_else(|| {
+        if self.open_frame.is_none() {
             output.put_slice(&FRAME_HEAD);
-            (before, 0)
-        });
+        }
+        let (mut start, mut count) = self.open_frame.unwrap_or((before, 0));
         let entry = output.len();
         output.put_u64(id);
         sized(output, |output| envelope::write(output, message));
@@ -201,7 +192,8 @@ impl Partition {
         if output.len() - start > frame_max {
             output.put_slice(&FRAME_HEAD);
             output[entry..].rotate_right(FRAME_HEAD.len());
-            (start, count) = (entry, 0);
+            start = entry;
+            count = 0;
         }
         let length = (output.len() - start - 4) as u32;
         output[start..start + 4].copy_from_slice(&length.to_be_bytes());
@@ -210,13 +202,15 @@ impl Partition {
         Ok(())
     }
 
-    fn take(&mut self, response: ResponseKind, events: &mut Vec<Event>) -> Result<()> {
+    fn handle(&mut self, response: ResponseKind, events: &mut Vec<Event>) -> Result<()> {
         match response {
             ResponseKind::PublishConfirm(confirm) => {
                 for id in confirm.publishing_ids {
                     let index = self.pending.partition_point(|(pending, _)| *pending < id);
-                    if self.pending.get(index).is_some_and(|(pending, _)| *pending == id) {
-                        events.extend(self.pending.remove(index).map(|(_, ticket)| Event::Acked(ticket)));
+                    if self.pending.get(index).is_some_and(|(pending, _)| *pending == id)
+                        && let Some((_, ticket)) = self.pending.remove(index)
+                    {
+                        events.push(Event::Acked(ticket));
                         self.last_confirmed = self.last_confirmed.max(id);
                     }
                 }

@@ -15,6 +15,8 @@ use super::{
 };
 
 pub const MAX_MESSAGE_BYTES: usize = 12 << 20;
+/// A JSON web key, as Erlang.
+const SIGNING_KEY: &str = r#"#{<<"kty">> => <<"oct">>, <<"k">> => <<"YS1rZXktZm9yLXRlc3RzLWFuZC1ub3RoaW5nLWVsc2Ut">>}"#;
 
 pub struct Rabbit {
     pub name: String,
@@ -127,12 +129,76 @@ impl Rabbit {
 
     /// A user whose password is `secret`, with the given patterns for what it may declare and write to.
     pub fn add_user(&self, user: &str, vhost: &str, configure: &str, write: &str) {
+        self.add_user_with(user, vhost, [configure, write, ".*"]);
+    }
+
+    /// The same, with a third pattern for what it may read.
+    pub fn add_user_with(&self, user: &str, vhost: &str, [configure, write, read]: [&str; 3]) {
         self.eval(&format!(
             r#"rabbit_vhost:add(<<"{vhost}">>, <<"t">>),
                catch rabbit_auth_backend_internal:add_user(<<"{user}">>, <<"secret">>, <<"t">>),
                rabbit_auth_backend_internal:set_permissions(<<"{user}">>, <<"{vhost}">>,
-                   <<"{configure}">>, <<"{write}">>, <<".*">>, <<"t">>)."#
+                   <<"{configure}">>, <<"{write}">>, <<"{read}">>, <<"t">>)."#
         ));
+    }
+
+    /// From now on it also takes a token from [`Self::token`] as a password, and notices soon when one expires.
+    pub fn accept_tokens(&self) {
+        let plugins = self.dir.join("plugins");
+        fs::write(&plugins, "[rabbitmq_stream, rabbitmq_auth_mechanism_ssl, rabbitmq_auth_backend_oauth2].").unwrap();
+        self.eval(&format!(
+            r#"{{ok, _, _}} = rabbit_plugins:ensure("{}"),
+               Keys = [{{signing_keys, #{{<<"k">> => {{map, {SIGNING_KEY}}}}}}}],
+               application:set_env(rabbitmq_auth_backend_oauth2, key_config, Keys),
+               application:set_env(rabbitmq_auth_backend_oauth2, resource_server_id, <<"rabbitmq">>),
+               application:set_env(rabbit, auth_backends, [rabbit_auth_backend_internal, rabbit_auth_backend_oauth2]),
+               application:set_env(rabbit, channel_tick_interval, 100)."#,
+            plugins.display()
+        ));
+    }
+
+    /// A token that may do anything until the given Unix time.
+    pub fn token(&self, expires_at: i64) -> String {
+        let printed = self.eval(&format!(
+            r#"Claims = #{{<<"sub">> => <<"relay">>, <<"aud">> => [<<"rabbitmq">>], <<"exp">> => {expires_at},
+                   <<"scope">> => [<<"rabbitmq.", P/binary, ":*/*/*">> || P <- [<<"configure">>, <<"write">>, <<"read">>]]}},
+               Signed = jose_jwt:sign({SIGNING_KEY}, #{{<<"alg">> => <<"HS256">>, <<"kid">> => <<"k">>}}, Claims),
+               element(2, jose_jws:compact(Signed))."#
+        ));
+        printed.split('"').nth(1).unwrap().into()
+    }
+
+    /// The names of the default vhost's queues and exchanges that contain the text.
+    pub fn names_with(&self, text: &str) -> Vec<String> {
+        let printed =
+            self.eval(r#"[element(4, Name) || Name <- rabbit_amqqueue:list_names() ++ rabbit_exchange:list_names()]."#);
+        printed.split('"').filter(|name| name.contains(text)).map(String::from).collect()
+    }
+
+    pub fn is_older_than(&self, release: [u32; 2]) -> bool {
+        let version = self.ctl(&["version"]);
+        let numbers: Vec<u32> = version.trim().split('.').take(2).map(|number| number.parse().unwrap()).collect();
+        numbers[..] < release[..]
+    }
+
+    /// Changes the version that it tells clients, and nothing else.
+    pub fn report_version(&self, version: &str) {
+        self.eval(&format!(
+            r#"{{ok, Old}} = application:get_key(rabbit, vsn),
+               [{{Key, App}}] = ets:lookup(ac_tab, {{loaded, rabbit}}),
+               Fields = [case Field of Old -> "{version}"; _ -> Field end || Field <- tuple_to_list(App)],
+               ets:insert(ac_tab, {{Key, list_to_tuple(Fields)}})."#
+        ));
+    }
+
+    /// Stops the default vhost, until `rabbitmqctl restart_vhost`.
+    pub fn stop_vhost(&self) {
+        self.eval(r#"rabbit_vhost_sup_sup:stop_and_delete_vhost(<<"/">>)."#);
+    }
+
+    pub fn set_disk_alarm(&self, is_on: bool) {
+        self.ctl(&["set_disk_free_limit", if is_on { "1000000GB" } else { "1MB" }]);
+        wait_for("the alarm to change", || self.eval("rabbit_alarm:get_alarms().").contains("disk") == is_on);
     }
 
     /// RabbitMQ writes down a new quorum queue with a delay, and one that is killed sooner never recovers it.
