@@ -21,7 +21,7 @@ use clap::{
     parser::ValueSource,
 };
 
-use self::{flags::Global, output::say};
+use self::{flags::Global, logging::WhenUnread, output::say};
 use crate::outbox::failure::{Failure, Result};
 
 /// Relays a Postgres outbox to RabbitMQ, in commit order, from a logical replication slot
@@ -69,21 +69,18 @@ pub fn main() -> ExitCode {
         }
         Err(help) => help.exit(),
     };
-    logging::start(&cli.global);
+    let command = cli.command.unwrap_or(Command::Run(cli.run));
+    let when_unread = if matches!(command, Command::Run(_)) { WhenUnread::DropLines } else { WhenUnread::Wait };
+    let log = logging::start(&cli.global, when_unread);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let result = runtime.map_err(Failure::from).and_then(|runtime| {
-        let result = runtime.block_on(dispatch(&cli.global, cli.command.unwrap_or(Command::Run(cli.run))));
+        let result = runtime.block_on(dispatch(&cli.global, command));
         // A name lookup that hangs must not hold up the exit.
         runtime.shutdown_background();
         result
     });
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => {
-            logging::fatal(&cli.global, &failure);
-            ExitCode::FAILURE
-        }
-    }
+    log.finish(&cli.global, result.as_ref().err());
+    if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 async fn dispatch(global: &Global, command: Command) -> Result<()> {
@@ -147,7 +144,7 @@ fn with_variables(command: clap::Command) -> clap::Command {
 
 /// A usage error quotes the argument that it stumbled on, which may be a misplaced URL.
 fn without_passwords(text: &str) -> String {
-    let hide = |word: &str| match (word.find("://").zip(word.rfind('@')), word.find("password=")) {
+    let hide = |word: &str| match (word.find("://").zip(word.rfind('@')), word.to_ascii_lowercase().find("password=")) {
         (_, Some(at)) => format!("{}password=... ", &word[..at]),
         (Some((scheme, at)), _) if scheme < at => format!("{}://...{}", &word[..scheme], &word[at..]),
         _ => word.to_owned(),

@@ -20,7 +20,7 @@ pub struct Global {
     /// The replication slot, which is the delivery cursor
     #[arg(long, global = true, value_name = "NAME", help_heading = "Connections")]
     pub slot: Option<SlotName>,
-    /// Postgres, as a URL or key=value [default: DATABASE_URL, then the PG* variables]
+    /// Postgres, as a URL, a JDBC URL or a list of key=value [default: DATABASE_URL, then the PG* variables]
     #[arg(long, global = true, value_name = "URL", help_heading = "Connections")]
     database_url: Option<String>,
     /// Read it from this file, at every connection
@@ -64,10 +64,10 @@ pub enum LogFormat {
 
 fn secret(file: &Option<PathBuf>, url: &Option<String>, variable: Option<&str>, default: &str) -> Secret {
     let conventional = || std::env::var(variable?).ok().filter(|url| !url.trim().is_empty());
-    file.clone().map_or_else(
-        || Secret::Given(url.clone().or_else(conventional).unwrap_or_else(|| default.into())),
-        Secret::file,
-    )
+    match file {
+        Some(path) => Secret::file(path.clone()),
+        None => Secret::Given(url.clone().or_else(conventional).unwrap_or_else(|| default.into())),
+    }
 }
 
 impl Global {
