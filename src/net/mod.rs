@@ -4,6 +4,7 @@ pub mod errors;
 pub mod secret;
 pub mod text_file;
 pub mod tls;
+pub mod url_option;
 pub mod wire;
 
 use std::{io, net::SocketAddr, time::Duration};

@@ -150,7 +150,9 @@ impl Server {
         });
         opened.await.map_err(|failure| Refusal {
             depends_on_encryption: is_refused_by_hba || matches!(failure, Failure::Handshake(_)),
-            failure,
+            failure: failure.if_denied(
+                "grant the role CONNECT on the database, and take out of the URL's options what it may not set",
+            ),
         })
     }
 

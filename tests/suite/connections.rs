@@ -1,10 +1,16 @@
-//! Every connection option is enforced or refused.
+//! Logging in, and finding the server.
 
-use std::fs;
+use std::{fs, net::TcpListener, process::Command, thread};
+
+use outbox_cdc::{
+    net::secret::Secret,
+    outbox::failure::Failure,
+    postgres::{replication::Replication, server::Server},
+};
 
 use crate::support::{
     certificates::file,
-    process::{Daemon, free_port, project, scratch, unique},
+    process::{self, Daemon, free_port, project, scratch, unique},
     proxy::Mode,
     *,
 };
@@ -18,11 +24,16 @@ const RULES: &str = "
     host all scram 127.0.0.1/32 scram-sha-256";
 
 /// Every role's password is `pä§s wörd`.
-fn secured(certificate: &str) -> Scene {
+pub fn secured(certificate: &str) -> Scene {
+    secured_by(&file(certificate), &file("ca.crt"))
+}
+
+/// `server` is the path of the certificate and the key, without their endings.
+pub fn secured_by(server: &str, authority: &str) -> Scene {
     let files = [
-        format!("ssl_cert_file={}", file(&format!("{certificate}.crt"))),
-        format!("ssl_key_file={}", file(&format!("{certificate}.key"))),
-        format!("ssl_ca_file={}", file("ca.crt")),
+        format!("ssl_cert_file={server}.crt"),
+        format!("ssl_key_file={server}.key"),
+        format!("ssl_ca_file={authority}"),
     ];
     let mut scene =
         Scene::on(Postgres::start(&["ssl=on", &files[0], &files[1], &files[2]]), Rabbit::shared(), "classic");
@@ -38,13 +49,13 @@ fn secured(certificate: &str) -> Scene {
     scene
 }
 
-fn url(scene: &Scene, user: &str, host: &str, options: &str) -> String {
+pub fn url(scene: &Scene, user: &str, host: &str, options: &str) -> String {
     format!("postgres://{user}:p%C3%A4%C2%A7s%20w%C3%B6rd@{host}:{}/postgres?{options}", scene.pg.port)
 }
 
 /// Delivers a message, which takes both the SQL and the replication connection.
 #[track_caller]
-fn delivers(scene: &Scene, flags: &[&str]) {
+pub fn delivers(scene: &Scene, flags: &[&str]) {
     let number = scene.rows().len() as u64 + 1;
     scene.insert(number..=number);
     scene.drain(flags);
@@ -98,6 +109,7 @@ fn each_login_that_should_fail_does_with_its_reason() {
         ("scram", "localhost", "sslmode=verify-full".into(), "sslrootcert"),
         ("scram", "localhost", "sslmode=verify-ca&sslrootcert=/nonexistent".into(), "/nonexistent"),
         ("relay", "localhost", "sslmode=require".into(), "certificate"),
+        ("scram", "localhost", "sslmode=verify-ca".into(), "needs sslrootcert"),
         ("scram", "localhost", "sslcrl=x".into(), "sslcrl is not supported"),
         ("scram", "localhost", "gssencmode=require".into(), "gssencmode"),
         ("scram", "localhost", "target_session_attrs=standby".into(), "target_session_attrs"),
@@ -213,4 +225,123 @@ fn a_vhost_and_a_list_of_nodes_are_honoured() {
     scene.queue.declare("classic", None);
     scene.queue.bind(&scene.exchange, "#");
     delivers(&scene, &["--amqp-url", &scene.queue.url.replace('@', &format!("@127.0.0.1:{},", free_port()))]);
+}
+
+#[test]
+fn every_address_of_a_name_is_tried_and_later_connections_keep_to_the_primary() {
+    let scene = Scene::new();
+    let mut standby = scene.pg.standby(&["log_connections=on"]);
+    standby.move_to("127.0.0.2", scene.pg.port);
+    let hosts = scratch().join("hosts");
+    fs::write(&hosts, "127.0.0.2 cluster.test\n127.0.0.1 cluster.test\n").unwrap();
+    let resolver = process::run(Command::new("pkg-config").args(["--libs", "nss_wrapper"]));
+    let url = format!("postgres://postgres@cluster.test:{}/postgres", scene.pg.port);
+    scene.insert(1..=1);
+    let mut relay = scene.command(&["--exit-when-drained", "--database-url", &url]);
+    Relay::spawn(relay.env("LD_PRELOAD", resolver.trim()).env("NSS_WRAPPER_HOSTS", &hosts), 0).succeeds();
+    scene.expect_once([1]);
+    let visits = fs::read_to_string(standby.dir.join("log")).unwrap().matches("connection received: host=127.").count();
+    assert_eq!(visits, 1, "the standby comes first, and is asked only once");
+}
+
+#[test]
+fn a_url_that_names_only_a_standby_says_so_and_how_to_fix_it() {
+    let scene = Scene::new();
+    let standby = scene.pg.standby(&[]);
+    let advice = ["it is a standby", "name the primary in --database-url"];
+    scene.spawn(&["status", "--database-url", &standby.url()]).fails(&advice);
+    scene.spawn(&["doctor", "--database-url", &standby.url()]).fails(&advice);
+    let relay = scene.spawn(&["--database-url", &standby.url()]);
+    for phrase in advice {
+        relay.wait_for_log(phrase);
+    }
+}
+
+/// Opens a further connection of each kind.
+fn connect_again(runtime: &tokio::runtime::Runtime, server: &Server) -> [Option<Failure>; 2] {
+    runtime.block_on(async { [server.sql().await.err(), Replication::connect(server).await.err()] })
+}
+
+#[test]
+fn every_connection_reads_its_credentials_again() {
+    let scene = secured("server");
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let dir = scratch();
+    let address = format!("host=127.0.0.1 port={} dbname=postgres", scene.pg.port);
+    let write = |name: &str, text: &str| fs::write(dir.join(name), text).unwrap();
+    let log_in = |login: &str| write("url", &format!("{address} {login}"));
+    log_in("user=scram password='pä§s wörd'");
+    let (server, _) = runtime.block_on(Server::connect(&Secret::file(dir.join("url")))).unwrap();
+    let is_refused = || {
+        let failures = connect_again(&runtime, &server);
+        assert!(failures.iter().all(|failure| matches!(failure, Some(Failure::LoginRefused(_)))), "{failures:?}");
+    };
+    let is_accepted = || {
+        let failures = connect_again(&runtime, &server);
+        assert!(failures.iter().all(Option::is_none), "{failures:?}");
+    };
+
+    scene.pg.run("ALTER ROLE scram PASSWORD 'second'");
+    is_refused();
+    log_in("user=scram password='sec");
+    is_refused();
+    log_in("user=scram password=second");
+    is_accepted();
+
+    log_in(&format!("user=scram passfile={}/pgpass", dir.display()));
+    is_refused();
+    write("pgpass", "*:*:*:scram:second");
+    is_accepted();
+
+    log_in(&format!("user=relay sslcert={0}/crt sslkey={0}/key", dir.display()));
+    write("crt", &fs::read_to_string(file("client.crt")).unwrap());
+    write("key", &fs::read_to_string(file("server.key")).unwrap());
+    is_refused();
+    write("key", &fs::read_to_string(file("client.key")).unwrap());
+    is_accepted();
+
+    log_in("user=scram password=second host=localhost");
+    for failure in connect_again(&runtime, &server) {
+        assert!(failure.is_some_and(|failure| failure.is_transient() && failure.cause().contains("another host")));
+    }
+}
+
+#[test]
+fn a_refused_login_is_known_as_one_whichever_method_refused_it() {
+    let mut scene = secured("server");
+    let directory = TcpListener::bind("127.0.0.1:0").unwrap();
+    let ldap = format!("ldap ldapserver=127.0.0.1 ldapport={} ldapprefix=cn=", directory.local_addr().unwrap().port());
+    // Postgres reports a directory that hangs up as it does a wrong password.
+    thread::spawn(move || directory.incoming().for_each(drop));
+    let mut cases = vec![("clear", "password authentication failed"), ("old", "pg_hba.conf"), ("gone", "not exist")];
+    let mut rules = "host all clear 127.0.0.1/32 password\nhost all gone 127.0.0.1/32 trust\n".to_owned();
+    // Not every build of Postgres has LDAP.
+    if scene.pg.holds("EXISTS (SELECT FROM pg_config WHERE name = 'CONFIGURE' AND setting LIKE '%with-ldap%')") {
+        rules += &format!("hostssl all scram 127.0.0.1/32 {ldap}");
+        cases.push(("scram", "LDAP authentication failed"));
+    }
+    scene.pg.set_host_rules(&rules);
+    scene.pg.restart("fast");
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    for (user, cause) in cases {
+        let url = Secret::Given(url(&scene, user, "127.0.0.1", "password=wrong"));
+        let failure = runtime.block_on(Server::connect(&url)).err().unwrap();
+        assert!(matches!(failure, Failure::LoginRefused(_)) && failure.cause().contains(cause), "{failure:?}");
+    }
+}
+
+#[test]
+fn each_limit_and_fault_of_postgres_gets_its_own_fix() {
+    let pg = Postgres::start(&["max_replication_slots=1"]);
+    let failure = |statements: &str| Failure::from(pg.connect().batch_execute(statements).unwrap_err());
+    let sort =
+        failure("SET work_mem = 64; SET temp_file_limit = 0; SELECT FROM generate_series(1, 99999) ORDER BY random()");
+    assert!(matches!(sort, Failure::Operator(_)), "{sort:?}");
+    assert_mentions(sort.remedy().unwrap(), &["SET temp_file_limit"]);
+    let slots = failure("SELECT pg_create_physical_replication_slot(name) FROM unnest('{a,b}'::name[]) name");
+    assert!(matches!(slots, Failure::NoFreeSlot(_)), "{slots:?}");
+    let migrated = failure("CREATE TABLE t (a int); PREPARE p AS TABLE t; ALTER TABLE t ALTER a TYPE text; EXECUTE p");
+    assert!(migrated.is_transient(), "{migrated:?}");
+    let other = failure("SELECT 1 / 0").to_string();
+    assert!(other.contains("SQLSTATE 22012") && !other.contains("doctor"), "{other}");
 }

@@ -89,11 +89,20 @@ impl Postgres {
         let Some(pid) = self.pid() else { return };
         process::signal(pid, if mode == "fast" { Signal::INT } else { Signal::QUIT });
         wait_for("Postgres to stop", || self.pid().is_none());
-        (self.daemon, self.client) = (None, RefCell::default());
+        self.daemon = None;
+        self.client = RefCell::default();
     }
 
     pub fn restart(&mut self, mode: &str) {
         self.stop(mode);
+        self.resume();
+    }
+
+    /// Restarts it on another loopback address, where it can have another server's port.
+    pub fn move_to(&mut self, address: &str, port: u16) {
+        self.stop("fast");
+        self.settings.push(format!("listen_addresses={address}"));
+        self.port = port;
         self.resume();
     }
 
@@ -129,7 +138,8 @@ impl Postgres {
     }
 
     pub fn switch_to(&mut self, database: &str) {
-        (self.database, self.client) = (database.into(), RefCell::default());
+        self.database = database.into();
+        self.client = RefCell::default();
     }
 
     fn client(&self) -> RefMut<'_, Client> {

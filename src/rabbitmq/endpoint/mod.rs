@@ -1,15 +1,14 @@
-//! Broker URLs. Each option is enforced or refused, and no error quotes the URL.
+//! Broker URLs. No error quotes the URL.
 
-use std::{fmt, path::PathBuf, time::Duration};
+mod options;
+
+use std::{fmt, time::Duration};
 
 use percent_encoding::percent_decode_str;
 use url::Url;
 
 use crate::{
-    net::{
-        RESPONSE_TIMEOUT,
-        tls::{Identity, TlsSettings, Trust},
-    },
+    net::{RESPONSE_TIMEOUT, tls::TlsSettings},
     outbox::failure::{Failure, Result},
 };
 
@@ -80,8 +79,8 @@ pub fn parse(text: &str, protocol: Protocol) -> Result<Vec<Endpoint>> {
     let nodes = urls.iter().flat_map(|url| one_for_each_host(url)).map(|url| node(&url, protocol));
     let nodes = nodes.collect::<std::result::Result<Vec<_>, _>>();
     nodes.and_then(|nodes| if nodes.is_empty() { Err("it is empty".into()) } else { Ok(nodes) }).map_err(|cause| {
-        let (flag, (scheme, port)) =
-            (if protocol == Protocol::Amqp { "--amqp-url" } else { "--stream-url" }, protocol.schemes()[0]);
+        let flag = if protocol == Protocol::Amqp { "--amqp-url" } else { "--stream-url" };
+        let (scheme, port) = protocol.schemes()[0];
         let remedy = format!(
             "write {scheme}://user:password@host:{port}/vhost, with / ? # and % in the password percent-encoded"
         );
@@ -123,34 +122,7 @@ fn node(text: &str, protocol: Protocol) -> std::result::Result<Endpoint, String>
         frame_max: None,
         connect_timeout: RESPONSE_TIMEOUT,
     };
-    let mut tls = TlsSettings { check_name: true, ..TlsSettings::default() };
-    let (mut certificate, mut key) = (None, None);
-    for (option, value) in url.query_pairs() {
-        let number = || value.parse::<u32>().map_err(|_| format!("{option} is no whole number"));
-        match (&*option, &*value.to_ascii_lowercase()) {
-            ("cacertfile" | "certfile" | "keyfile" | "verify", _) if scheme == plain.0 => {
-                return Err(format!("{option} needs {}://", encrypted.0));
-            }
-            ("cacertfile", _) => tls.trust = Trust::File(PathBuf::from(&*value)),
-            ("certfile", _) => certificate = Some(PathBuf::from(&*value)),
-            ("keyfile", _) => key = Some(PathBuf::from(&*value)),
-            ("verify", "verify_peer") | ("auth_mechanism", "plain") => {}
-            ("auth_mechanism", "external") => node.external_auth = true,
-            ("heartbeat", _) => node.heartbeat_seconds = number()?.try_into().unwrap_or(u16::MAX),
-            ("frame_max", _) if protocol == Protocol::Amqp => node.frame_max = Some(number()?),
-            ("connection_timeout", _) => node.connect_timeout = Duration::from_millis(number()?.into()),
-            _ if option.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_') => {
-                return Err(format!("the option {option}, or its value, is not supported"));
-            }
-            _ => return Err("it has an option that is not supported".into()),
-        }
-    }
-    if certificate.is_some() != key.is_some() {
-        return Err("certfile and keyfile go together".into());
-    }
-    tls.identity =
-        certificate.zip(key).map(|(certificate, key)| Identity { certificate, key, password: String::new() });
-    node.tls = (scheme == encrypted.0).then_some(tls);
+    options::apply(&url, scheme == encrypted.0, &mut node)?;
     Ok(node)
 }
 
@@ -179,6 +151,18 @@ mod tests {
     }
 
     #[test]
+    fn other_clients_options_keep_their_meaning() {
+        let node = |options: &str| parse(&format!("amqps://h?{options}"), Protocol::Amqp).unwrap().remove(0);
+        assert_eq!(node("frameMax=0x2000&channelMax=4").frame_max, Some(8192));
+        assert_eq!(node("heartbeat_interval=30&blocked_connection_timeout=0.5").heartbeat_seconds, 30);
+        assert_eq!(node("connection_timeout=0").connect_timeout, RESPONSE_TIMEOUT);
+        assert!(node("auth_mechanism=external&auth_mechanism=plain").external_auth);
+        assert!(!node("auth_mechanism=amqplain&auth_mechanism=external").external_auth);
+        assert!(node("server_name_indication=disable").tls.unwrap().check_name);
+        assert!(!node("server_name_indication=disable&cacertfile=ca").tls.unwrap().check_name);
+    }
+
+    #[test]
     fn what_cannot_be_honoured_is_refused_without_quoting_the_password() {
         for url in [
             "",
@@ -187,7 +171,9 @@ mod tests {
             "amqp://u:se/cret@h",
             "amqp://u:1#cret@h",
             "amqp://h?cacertfile=x",
-            "amqps://h?verify=verify_none",
+            "amqps://h?verify=perhaps",
+            "amqps://h?ssl_options=cret",
+            "amqp://h?auth_mechanism=gssapi",
         ] {
             assert!(!parse(url, Protocol::Amqp).err().unwrap().to_string().contains("cret"), "{url}");
         }
