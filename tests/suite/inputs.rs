@@ -182,6 +182,7 @@ fn the_broker_urls_of_other_clients_work_as_they_do_at_home() {
     ] {
         delivers(&scene, &["--amqp-url", &encrypted(options)]);
     }
+    assert_mentions(&scene.run(&["doctor", "--amqp-url", &encrypted("verify=verify_none")]), &["is not verified"]);
     for (options, cause) in [
         ("cacertfile={ca}&server_name_indication=elsewhere", "not valid for name"),
         ("cacertfile={other-ca}&server_name_indication=disable", "is not trusted"),

@@ -29,6 +29,11 @@ pub async fn examine(findings: &mut Findings, global: &Global, definition: &Defi
         };
         match (examined, &node.tls) {
             (Err(failure), _) => failures.push(failure.during(node)),
+            (Ok(()), Some(tls)) if !tls.check_name => findings.warn(
+                "broker TLS",
+                "encrypted, but the server's name is not verified",
+                "use verify=verify_peer, and do not disable server_name_indication",
+            ),
             (Ok(()), Some(_)) => findings.ok("broker TLS", "encrypted, and the server is verified"),
             (Ok(()), None) if is_local(&node.host) => findings.ok("broker TLS", "none, on this machine"),
             (Ok(()), None) => {
