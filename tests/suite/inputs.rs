@@ -247,9 +247,9 @@ fn files_work_however_an_editor_saved_them() {
     let with_bom = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes();
     let utf16 = |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let latin1_comment = |text: &str| [b"# caf\xe9\n", text.as_bytes()].concat();
-    let editors: [&dyn Fn(&str) -> Vec<u8>; 3] = [&with_bom, &utf16, &latin1_comment];
+
     let address = format!("host=localhost port={} dbname=postgres", scene.pg.port);
-    for edit in editors {
+    for edit in [with_bom, utf16, latin1_comment] {
         let copy = |name: &str| saved(name, edit(&fs::read_to_string(file(name)).unwrap()));
         let (ca, certificate, key) = (copy("ca.crt"), copy("client.crt"), copy("client.key"));
         let passwords = saved("pgpass", edit(&format!("localhost:*:*:scram:{PASSWORD}\n")));
