@@ -8,8 +8,9 @@ use serde_json::value::RawValue;
 
 use super::{
     Text,
-    message::{Message, SHORT_TEXT_BYTES},
+    message::{Message, Part, SHORT_TEXT_BYTES},
     role::same_name,
+    value::Problem,
 };
 
 pub type Headers = Vec<(Text, Header)>;
@@ -18,11 +19,18 @@ pub type Headers = Vec<(Text, Header)>;
 const WHOLE_COLUMN: &str = "headers_json";
 /// Put before a name that the broker would act on, or that the relay uses itself.
 const PREFIX: &str = "outbox_header_";
-const BROKER_NAMES: [&str; 5] = ["CC", "BCC", "x-death", "x-delay", "x-basic-type"];
+/// The delayed-message exchange reads this header, as a number of milliseconds.
+pub const DELAY: &str = "x-delay";
+/// Names that the broker acts on.
+pub const BROKER_NAMES: [&str; 5] = ["CC", "BCC", "x-death", DELAY, "x-basic-type"];
 /// Consumers rely on these even where the relay sets none.
 const RESERVED_NAMES: [&str; 2] = ["outbox_position", "outbox_replay"];
 /// Deeper values travel as JSON text, since clients decode tables by recursion.
 const MAX_DEPTH: usize = 8;
+/// The limits on one column's headers, which take many times their JSON's size in memory.
+const MAX_BYTES: usize = 1024 * 1024;
+const MAX_VALUES: usize = 10_000;
+const TOO_LARGE: Problem = "is over the limit for headers of 1 MiB and 10,000 values";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -32,6 +40,7 @@ pub enum Header {
     Integer(i64),
     Float(f64),
     Text(Text),
+    Bytes(Vec<u8>),
     List(Vec<Header>),
     Table(Headers),
 }
@@ -40,6 +49,14 @@ impl Header {
     /// Any text is accepted: what is not JSON, or fits no header type, stays text.
     pub fn from_json(json: &str) -> Self {
         Self::parse(json.trim(), 0)
+    }
+
+    /// The same, within the limits.
+    pub fn from_row(json: &str) -> Result<Self, Problem> {
+        if json.len() > MAX_BYTES || has_too_many_values(json) {
+            return Err(TOO_LARGE);
+        }
+        Ok(Self::from_json(json))
     }
 
     fn parse(json: &str, depth: usize) -> Self {
@@ -87,6 +104,7 @@ impl Header {
             Self::Integer(integer) => (*integer).into(),
             Self::Float(float) => (*float).into(),
             Self::Text(text) => text.as_str().into(),
+            Self::Bytes(bytes) => format!("\\x{}", hex::encode(bytes)).into(),
             Self::List(items) => items.iter().map(Self::to_json).collect(),
             Self::Table(fields) => fields.iter().map(|(name, value)| (name.as_str(), value.to_json())).collect(),
         }
@@ -97,6 +115,7 @@ impl Header {
         size_of::<Self>()
             + match self {
                 Self::Text(text) => text.len(),
+                Self::Bytes(bytes) => bytes.len(),
                 Self::List(items) => items.iter().map(Self::weight).sum(),
                 Self::Table(fields) => fields.iter().map(|(name, value)| name.len() + value.weight()).sum(),
                 _ => 0,
@@ -109,6 +128,27 @@ pub fn is_short_text(text: &str) -> bool {
     text.len() <= SHORT_TEXT_BYTES && !text.contains('\0')
 }
 
+/// Counts the commas outside strings, so that nothing is built for a column that will be refused.
+fn has_too_many_values(json: &str) -> bool {
+    if json.len() < MAX_VALUES {
+        return false;
+    }
+    let mut commas = 0;
+    let mut is_in_string = false;
+    let mut bytes = json.bytes();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_in_string = !is_in_string,
+            b'\\' => {
+                bytes.next();
+            }
+            b',' if !is_in_string => commas += 1,
+            _ => {}
+        }
+    }
+    commas >= MAX_VALUES
+}
+
 /// A JSON object's fields. Of two with one name the last counts, as in `jsonb`.
 fn object(json: &str, depth: usize) -> Option<Headers> {
     let Fields(fields) = serde_json::from_str(json).ok()?;
@@ -119,13 +159,13 @@ fn object(json: &str, depth: usize) -> Option<Headers> {
 struct Fields<'a>(#[serde(borrow)] BTreeMap<Text, &'a RawValue>);
 
 /// The headers that a row's headers column stands for.
-pub fn from_column(json: &str) -> Headers {
-    match Header::from_json(json) {
+pub fn from_column(json: &str) -> Result<Headers, Problem> {
+    Ok(match Header::from_row(json)? {
         Header::Table(fields) => fields,
         Header::Null => Headers::new(),
         Header::Text(text) if text.is_empty() => Headers::new(),
         other => vec![(WHOLE_COLUMN.into(), other)],
-    }
+    })
 }
 
 /// The header of that name, or failing that the same name in another case or spelling.
@@ -135,8 +175,14 @@ pub fn find<'a>(headers: &'a Headers, name: &str) -> Option<&'a Header> {
 }
 
 impl Message {
-    /// Sets the row's own headers. The relay's must be in place, since they keep their names in a clash.
-    pub fn set_custom_headers(&mut self, mut headers: Headers) {
+    /// Replaces the row's own headers, which cures any defect in them.
+    pub fn set_custom_headers(&mut self, headers: Headers) {
+        self.adopt_headers(headers);
+        self.cure(Part::Headers);
+    }
+
+    /// The relay's headers must be in place, since they keep their names in a clash.
+    pub(super) fn adopt_headers(&mut self, mut headers: Headers) {
         if let Some(id) = find(&headers, "correlation_id").and_then(Header::to_text).filter(|id| is_short_text(id)) {
             self.correlation_id = Some(id);
         }
@@ -156,11 +202,6 @@ impl Message {
     }
 }
 
-/// The name under which a column travels as a header.
-pub fn safe_name(name: &str) -> Text {
-    if BROKER_NAMES.contains(&name) { format_compact!("{PREFIX}{name}") } else { name.into() }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -170,7 +211,7 @@ mod tests {
     fn carried(column: &str) -> serde_json::Value {
         let own_headers = vec![("event_type".into(), Header::Text("paid".into()))];
         let mut message = Message { own_headers, ..Message::default() };
-        message.set_custom_headers(from_column(column));
+        message.set_custom_headers(from_column(column).unwrap());
         Header::Table(message.custom_headers).to_json()
     }
 
@@ -202,6 +243,16 @@ mod tests {
             json!({"outbox_header_outbox_header_CC": ["x"], "outbox_header_CC": 1, "outbox_header_event_type": "other"})
         );
         assert_eq!(carried(r#"{"event_type": "paid"}"#), json!({}));
+    }
+
+    #[test]
+    fn headers_past_the_limits_are_refused() {
+        let list = |count: usize| format!("[{}]", vec!["1"; count].join(","));
+        assert!(from_column(&list(MAX_VALUES)).is_ok());
+        assert_eq!(from_column(&list(MAX_VALUES + 1)), Err(TOO_LARGE));
+        let text = |size: usize| format!(r#"{{"t": "\"{}"}}"#, ",".repeat(size));
+        assert!(from_column(&text(MAX_BYTES / 2)).is_ok());
+        assert_eq!(from_column(&text(MAX_BYTES)), Err(TOO_LARGE));
     }
 
     #[test]

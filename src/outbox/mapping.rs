@@ -1,44 +1,17 @@
-//! Resolves a definition against a table: which column plays which role, and what the templates name.
+//! Resolves a definition against a table: which column plays which role, and what the templates read.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-
+pub use super::assignment::named;
 use super::{
-    Text,
+    assignment::{self, Roles},
     definition::Definition,
     failure::{Failure, Result},
-    headers,
-    role::{Column, Role, same_name},
-    template::{self, Part},
+    field::{Form, Input, Scope, Template},
+    role::{Column, Role},
+    shape::Shape,
+    template,
 };
-
-const URI_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'_').remove(b'-');
-/// Headers that the relay sets itself.
-const OWN_HEADERS: [&str; 7] = [
-    "event_type",
-    "event_version",
-    "aggregate_type",
-    "aggregate_id",
-    "aggregate_version",
-    "outbox_position",
-    "outbox_replay",
-];
-
-/// Where a template or a header column takes its value from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Field {
-    Role(Role),
-    Column(String),
-    Header(String),
-}
-
-#[derive(Clone, Debug)]
-pub struct CloudEvents {
-    /// The RabbitMQ binding's for an exchange, and the AMQP 1.0 binding's for a stream.
-    pub prefix: &'static str,
-    pub source: Text,
-}
 
 /// The table that a mapping is for.
 #[derive(Clone, Debug, Default)]
@@ -56,68 +29,65 @@ pub struct SourceTable {
 #[derive(Clone, Debug)]
 pub struct Mapping {
     pub source: SourceTable,
-    pub roles: BTreeMap<Role, Column>,
-    /// Roles that may not go missing from a later shape of the table.
-    pub required: Vec<Role>,
-    pub exchange: Vec<Part<Field>>,
-    pub routing_key: Vec<Part<Field>>,
-    pub header_columns: Vec<(Field, Text)>,
-    pub cloudevents: Option<CloudEvents>,
+    /// The id always has a column. The payload's is the first that `--set payload=` reads, if that is given.
+    pub roles: Roles,
+    /// Roles whose column may not go missing from a later shape of the table.
+    pub(super) required: Vec<Role>,
+    /// Roles that `--column ROLE=` has left without a column.
+    pub(super) unmapped: Vec<Role>,
+    /// Everything that the fields of `shape` read.
+    pub(super) inputs: Vec<Input>,
+    pub(super) shape: Arc<Shape>,
 }
 
 impl Mapping {
     pub fn resolve(definition: &Definition, table: SourceTable, columns: &[Column]) -> Result<Self> {
-        let roles = assign_roles(definition, columns)?;
-        [Role::Id, Role::Payload].into_iter().try_for_each(|role| require(&roles, role, columns))?;
-        let field = |name: &String| field(name, &roles, columns);
-        let template = |flag: &str, text: &str| {
-            let parts = template::parse(text).map_err(|cause| {
-                Failure::operator(cause, "write each column as {name}, and a brace itself as {{ or }}")
-            });
-            parts
-                .and_then(|parts| template::bind(&parts, field))
-                .map_err(|failure| failure.during(format!("{flag} {text}")))
-        };
-        let (exchange, routing_key) = match &definition.stream {
-            Some(stream) => (vec![Part::Literal(stream.name.clone())], Vec::new()),
-            None => {
-                (template("--exchange", &definition.exchange)?, template("--routing-key", &definition.routing_key)?)
+        let roles = assignment::assign(definition, columns)?;
+        let require = |roles: &Roles, role: Role| {
+            if roles.contains_key(&role) {
+                return Ok(());
             }
+            Err(missing(role, &format!("; its columns are {}", assignment::list(columns))))
         };
-        let mut header_columns: Vec<(Field, Text)> = Vec::new();
-        for (column, header) in &definition.header_columns {
-            let name = headers::safe_name(header);
-            if OWN_HEADERS.contains(&name.as_str()) || header_columns.iter().any(|(_, other)| *other == name) {
-                let remedy = format!("name it otherwise, with --header-column {column}=NAME");
-                return Err(Failure::operator(format!("there is a header {name} already"), remedy));
-            }
-            header_columns.push((field(column).map_err(|failure| failure.during("--header-column"))?, name));
+        let is_from_column = |role: &Role| !definition.set.contains_key(role);
+        for role in [Role::Id, Role::Payload].into_iter().filter(is_from_column) {
+            require(&roles, role)?;
         }
-        let source = utf8_percent_encode(&table.qualified, URI_SEGMENT);
-        let prefix = if definition.stream.is_some() { "cloudEvents_" } else { "ce-" };
-        let cloudevents = definition
-            .cloudevents
-            .then(|| CloudEvents { prefix, source: compact_str::format_compact!("/outbox-cdc/{source}") });
-        let mut mapping =
-            Self { source: table, roles, required: Vec::new(), exchange, routing_key, header_columns, cloudevents };
+        let mut scope = Scope { columns, roles: &roles, source: &table, computed: Vec::new(), inputs: Vec::new() };
+        let shape = Arc::new(Shape::resolve(definition, &mut scope)?);
+        let inputs = scope.inputs;
+        let unmapped = definition.columns.iter().filter(|(_, name)| name.is_empty()).map(|(role, _)| *role).collect();
+        let mut mapping = Self { source: table, roles, required: Vec::new(), unmapped, inputs, shape };
+        mapping.assign_receipt_columns();
 
-        let mut required = vec![Role::Id, Role::Payload];
-        required.extend(definition.columns.keys().filter(|role| role.is_published()));
-        required.extend(definition.cloudevents.then_some(Role::EventType));
-        let is_split = definition.shard.is_some() || definition.stream.as_ref().is_some_and(|s| s.partitions.is_some());
-        required.extend(is_split.then_some(Role::AggregateId));
-        required.extend(mapping.fields().filter_map(|field| match field {
-            Field::Role(role) => Some(*role),
-            Field::Header(_) => Some(Role::Headers),
-            Field::Column(_) => None,
-        }));
-        required.iter().try_for_each(|role| require(&mapping.roles, *role, columns))?;
-        mapping.required = required;
+        mapping.required = required_roles(definition);
+        mapping.required.retain(is_from_column);
+        mapping.required.push(Role::Id);
+        if mapping.payload_column().is_some() {
+            mapping.required.push(Role::Payload);
+        }
+        for role in &mapping.required {
+            require(&mapping.roles, *role)?;
+        }
+        if definition.shard.is_some() {
+            mapping.check_shard_key()?;
+        }
         Ok(mapping)
     }
 
+    /// The role's column.
     pub fn require(&self, role: Role) -> Result<&Column> {
         self.roles.get(&role).ok_or_else(|| missing(role, ""))
+    }
+
+    /// Whether messages have a value for the role, from a column or from `--set`.
+    pub fn provides(&self, role: Role) -> bool {
+        self.roles.contains_key(&role) || self.is_computed(role)
+    }
+
+    /// Whether `--set` gives the role its value, which can then differ from its column's.
+    pub fn is_computed(&self, role: Role) -> bool {
+        self.shape.template_for(role).is_some()
     }
 
     /// The column whose checksum goes into receipts.
@@ -125,114 +95,86 @@ impl Mapping {
         self.roles.get(&Role::Payload)
     }
 
-    pub fn fields(&self) -> impl Iterator<Item = &Field> {
-        let in_templates = self.exchange.iter().chain(&self.routing_key).filter_map(|part| match part {
-            Part::Field(field) => Some(field),
-            Part::Literal(_) => None,
-        });
-        in_templates.chain(self.header_columns.iter().map(|(field, _)| field))
-    }
-
     /// Whether a message is made from this column.
     pub fn reads(&self, name: &str) -> bool {
-        let named = |role: &Role| self.fields().any(|field| *field == Field::Role(*role));
-        self.roles.iter().any(|(role, column)| column.name == name && (role.is_published() || named(role)))
-            || self.fields().any(|field| matches!(field, Field::Column(column) if column == name))
+        let is_read = |role: Role| self.required.contains(&role) || (role.is_published() && !self.is_computed(role));
+        self.roles.iter().any(|(role, column)| column.name == name && is_read(*role))
+            || self.inputs.iter().any(|input| matches!(input, Input::Column { column, .. } if column.name == name))
     }
 
     /// The exchange, if it is the same for every message.
     pub fn fixed_exchange(&self) -> Option<String> {
-        self.exchange
-            .iter()
-            .map(|part| if let Part::Literal(text) = part { Some(text.as_str()) } else { None })
-            .collect()
+        template::constant(&self.shape.exchange)
     }
+
+    pub(super) fn inputs_of<'a>(&'a self, template: &'a Template) -> impl Iterator<Item = &'a Input> {
+        template::fields(template).flat_map(|field| &field.inputs).map(|input| &self.inputs[*input])
+    }
+
+    /// The columns that the role's `--set` template reads, in order.
+    fn columns_behind(&self, role: Role) -> Vec<Column> {
+        let mut columns = Vec::new();
+        for input in self.shape.template_for(role).into_iter().flat_map(|template| self.inputs_of(template)) {
+            match input {
+                Input::Column { column, .. } => columns.push(column.clone()),
+                Input::Computed(other) => columns.extend(self.columns_behind(*other)),
+                Input::Source => {}
+            }
+        }
+        columns
+    }
+
+    /// A receipt names a row by columns, whatever `--set` makes of them.
+    fn assign_receipt_columns(&mut self) {
+        if self.is_computed(Role::Payload) {
+            self.roles.remove(&Role::Payload);
+            if let Some(first) = self.columns_behind(Role::Payload).first() {
+                self.roles.insert(Role::Payload, first.clone());
+            }
+        }
+        // A column that alone makes the message's id is unique. One that holds a whole document is no key, though.
+        let mut id_fields = self.shape.template_for(Role::Id).into_iter().flat_map(|parts| template::fields(parts));
+        if id_fields.all(|field| matches!(field.form, Form::Plain))
+            && let [only] = self.columns_behind(Role::Id).as_slice()
+        {
+            self.roles.entry(Role::Id).or_insert_with(|| only.clone());
+        }
+    }
+
+    /// Postgres splits the rows by a column, so one aggregate stays in one shard only if that column decides its id.
+    fn check_shard_key(&self) -> Result<()> {
+        let key = self.roles.get(&Role::AggregateId);
+        let is_from_key = self.columns_behind(Role::AggregateId).iter().all(|column| Some(column) == key);
+        if key.is_some() && is_from_key {
+            return Ok(());
+        }
+        Err(Failure::operator(
+            "--shard splits the table by a column, and --set aggregate_id= does not take its value from that column",
+            "keep the aggregate id in a column, and name it with --column aggregate_id=NAME",
+        ))
+    }
+}
+
+/// The roles that the flags depend on.
+fn required_roles(definition: &Definition) -> Vec<Role> {
+    let mut required = Vec::new();
+    for (role, name) in &definition.columns {
+        if !name.is_empty() && !role.is_bookkeeping() {
+            required.push(*role);
+        }
+    }
+    if definition.cloudevents {
+        required.push(Role::EventType);
+    }
+    if definition.shard.is_some() || definition.stream.as_ref().is_some_and(|stream| stream.partitions.is_some()) {
+        required.push(Role::AggregateId);
+    }
+    required
 }
 
 fn missing(role: Role, detail: &str) -> Failure {
     let cause = format!("the table has no {} column{detail}", role.standard_column());
     Failure::operator(cause, format!("add one, or name the column with --column {role}=NAME"))
-}
-
-fn require(roles: &BTreeMap<Role, Column>, role: Role, columns: &[Column]) -> Result<()> {
-    if roles.contains_key(&role) { Ok(()) } else { Err(missing(role, &format!("; its columns are {}", list(columns)))) }
-}
-
-fn assign_roles(definition: &Definition, columns: &[Column]) -> Result<BTreeMap<Role, Column>> {
-    let mut roles = BTreeMap::new();
-    for (role, name) in &definition.columns {
-        let flag = format!("--column {role}={name}");
-        let column = named(name, columns).and_then(|found| found.ok_or_else(|| no_column(name, columns)));
-        let column = column.map_err(|failure| failure.during(&flag))?;
-        if !role.accepts(column.kind) {
-            return Err(Failure::operator(format!("{flag}: the column holds no time"), "name a timestamp column"));
-        }
-        roles.insert(*role, column.clone());
-    }
-    // On the standard table, give or take a column, a user's own `id` or `type` column is no rival to the standard one.
-    let has = |role: Role| columns.iter().any(|column| column.name == role.standard_column());
-    let is_standard = [Role::Id, Role::Payload, Role::AggregateType, Role::AggregateId, Role::EventType]
-        .into_iter()
-        .filter(|role| has(*role))
-        .count()
-        >= 4;
-    let taken: Vec<Column> = roles.values().cloned().collect();
-    for role in Role::ALL.into_iter().filter(|role| role.is_found_by_name() && !definition.columns.contains_key(role)) {
-        let fits = |name: &str| if is_standard { same_name(name, role.standard_column()) } else { role.goes_by(name) };
-        // An ORM's `Id` beside an explicit aggregate id must still be found, so only aliases yield to a claim.
-        let is_free = |column: &Column| !taken.contains(column) || same_name(&column.name, role.names()[0]);
-        let found = columns.iter().filter(|column| fits(&column.name) && role.accepts(column.kind) && is_free(column));
-        match found.cloned().collect::<Vec<_>>().as_slice() {
-            [] => {}
-            [column] => drop(roles.insert(role, column.clone())),
-            rivals => {
-                let cause = format!("more than one column could be the {role}: {}", list(rivals));
-                return Err(Failure::operator(cause, format!("choose one, as in --column {role}={}", rivals[0].name)));
-            }
-        }
-    }
-    Ok(roles)
-}
-
-/// The column of that name, or else the only one with the same name in another case or spelling.
-pub fn named<'a>(name: &str, columns: &'a [Column]) -> Result<Option<&'a Column>> {
-    if let Some(exact) = columns.iter().find(|column| column.name == name.trim_matches('"')) {
-        return Ok(Some(exact));
-    }
-    let mut alike = columns.iter().filter(|column| same_name(&column.name, name));
-    match (alike.next(), alike.next()) {
-        (Some(one), Some(other)) => Err(Failure::operator(
-            format!("{name} could be {} or {}", one.name, other.name),
-            "write the name exactly as the table has it",
-        )),
-        (only, _) => Ok(only),
-    }
-}
-
-fn field(name: &str, roles: &BTreeMap<Role, Column>, columns: &[Column]) -> Result<Field> {
-    if let Some(column) = named(name, columns)? {
-        let role = roles.iter().find(|(_, holder)| *holder == column);
-        return Ok(role.map_or_else(|| Field::Column(column.name.clone()), |(role, _)| Field::Role(*role)));
-    }
-    let is_headers = |prefix: &str| {
-        Role::Headers.goes_by(prefix) || roles.get(&Role::Headers).is_some_and(|column| same_name(&column.name, prefix))
-    };
-    match (name.split_once('.'), name.parse()) {
-        (Some((prefix, key)), _) if is_headers(prefix) => Ok(Field::Header(key.into())),
-        (_, Ok(role)) if roles.contains_key(&role) => Ok(Field::Role(role)),
-        (_, Ok(role)) => {
-            Err(no_column(name, columns).needs(format!("name one of them, or map one with --column {role}=NAME")))
-        }
-        _ => Err(no_column(name, columns)),
-    }
-}
-
-fn no_column(name: &str, columns: &[Column]) -> Failure {
-    Failure::operator(format!("the table has no column {name}; its columns are {}", list(columns)), "name one of them")
-}
-
-fn list(columns: &[Column]) -> String {
-    columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>().join(", ")
 }
 
 #[cfg(test)]

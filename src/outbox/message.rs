@@ -17,36 +17,76 @@ use super::{
 /// AMQP's limit on ids, names and routing keys.
 pub const SHORT_TEXT_BYTES: usize = 255;
 
+/// Parts the names in a hash, since none of them can hold it.
+const SEPARATOR: &[u8] = b"\0";
+
 /// Names an aggregate. Two aggregates that collide merely share one order.
 pub type Lane = i64;
+
+/// The `scheduled_for` of a row that is available at `infinity`: the last second of jiff's range, in the year 9999.
+pub const NEVER: i64 = 253_402_207_200_000_000;
+
+/// The part of a message that a defect is in, which decides the correction that cures it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    /// Also whatever an operator accepts by naming a destination, such as a missing id.
+    Destination,
+    Payload,
+    Headers,
+    /// Only a correction of the row cures it.
+    Row,
+}
 
 /// Held messages are stored in this shape, so a change to it is a change to the stored format.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Message {
     pub id: Text,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub event_type: Option<Text>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub aggregate_type: Option<Text>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub aggregate_id: Option<Text>,
+    /// The table's schema, if each tenant has its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<Text>,
     /// The exchange, or the stream.
+    #[serde(default, skip_serializing_if = "Text::is_empty")]
     pub exchange: Text,
+    #[serde(default, skip_serializing_if = "Text::is_empty")]
     pub routing_key: Text,
     /// A row read from the table has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub position: Option<Position>,
     /// Microseconds since 1970: the commit, or for a row read from the table its creation.
     pub timestamp: i64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub content_type: Option<Text>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub content_encoding: Option<Text>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub correlation_id: Option<Text>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub priority: Option<u8>,
-    pub expiration_ms: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expiration_ms: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reply_to: Option<Text>,
     /// From the row's headers column.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub custom_headers: Headers,
     /// From the other columns and the relay.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub own_headers: Headers,
-    /// Why the message has no destination. Such a message is refused without being sent.
+    /// Why the message could not be made whole. Such a message is refused without being sent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub defect: Option<String>,
+    /// Every such reason, with the part that it concerns. `defect` repeats the first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub defects: Vec<(Part, String)>,
     /// The row that the message was made from. A tableless message, and a row without an id, have none.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub row: Option<RowKey>,
     /// Microseconds since 1970. Set only if the row asks to be sent later.
     #[serde(skip)]
@@ -71,8 +111,14 @@ impl Message {
 
     /// A message without an aggregate id is in no lane, and owes no order to any other.
     pub fn lane(&self) -> Option<Lane> {
+        let id = self.aggregate_id.as_ref()?.as_bytes();
         let kind = self.aggregate_type.as_deref().unwrap_or_default().as_bytes();
-        Some(stable_hash(kind.chain(&b"\0"[..]).chain(self.aggregate_id.as_ref()?.as_bytes())) as Lane)
+        let aggregate = kind.chain(SEPARATOR).chain(id);
+        let hash = match &self.tenant {
+            Some(tenant) => stable_hash(tenant.as_bytes().chain(SEPARATOR).chain(aggregate)),
+            None => stable_hash(aggregate),
+        };
+        Some(hash as Lane)
     }
 
     /// What the message counts for in the window's byte limit.
@@ -98,8 +144,27 @@ impl Message {
 
     /// Sends the message somewhere else, which also cures the lack of a destination.
     pub fn redirect(&mut self, exchange: &str, routing_key: &str) {
-        (self.exchange, self.routing_key, self.defect) = (exchange.into(), routing_key.into(), None);
+        self.exchange = exchange.into();
+        self.routing_key = routing_key.into();
         self.route = stable_hash(self.destination().as_bytes());
+        self.cure(Part::Destination);
+    }
+
+    pub fn add_defect(&mut self, part: Part, reason: String) {
+        if self.defect.is_none() {
+            self.defect = Some(reason.clone());
+        }
+        self.defects.push((part, reason));
+    }
+
+    /// Forgets the defects of a part that has been replaced. Those of the other parts remain.
+    pub fn cure(&mut self, part: Part) {
+        // A stored defect that names no part is in the destination.
+        if self.defects.is_empty() && part != Part::Destination {
+            return;
+        }
+        self.defects.retain(|(flawed, _)| *flawed != part);
+        self.defect = self.defects.first().map(|(_, reason)| reason.clone());
     }
 }
 
@@ -117,5 +182,48 @@ impl fmt::Display for Message {
 impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_the_first_release_stored_still_opens_and_is_stored_compactly() {
+        let stored = r#"{"id":"7","event_type":null,"aggregate_type":null,"aggregate_id":"a","exchange":"",
+            "routing_key":"","position":null,"timestamp":5,"content_type":null,"correlation_id":null,"priority":null,
+            "expiration_ms":9,"reply_to":null,"custom_headers":[],"own_headers":[],"defect":"no route"}"#;
+        let mut message: Message = serde_json::from_str(stored).unwrap();
+        message.cure(Part::Payload);
+        assert_eq!(message.defect.as_deref(), Some("no route"));
+        message.redirect("x", "");
+        let compact = serde_json::to_string(&message).unwrap();
+        assert_eq!(compact, r#"{"id":"7","aggregate_id":"a","exchange":"x","timestamp":5,"expiration_ms":9}"#);
+        assert_eq!(serde_json::from_str::<Message>(&compact).unwrap().expiration_ms, Some(9));
+    }
+
+    #[test]
+    fn tenants_do_not_share_an_aggregate() {
+        let key = |tenant: Option<&str>| {
+            let mut message = Message { aggregate_type: Some("order".into()), ..Message::default() };
+            message.aggregate_id = Some("7".into());
+            message.tenant = tenant.map(Text::from);
+            message.lane().unwrap()
+        };
+        assert_eq!(key(None), stable_hash(&b"order\x007"[..]) as i64);
+        assert_ne!(key(Some("a")), key(Some("b")));
+        assert_ne!(key(Some("a")), key(None));
+    }
+
+    #[test]
+    fn a_correction_cures_only_the_part_that_it_replaces() {
+        let mut message = Message::default();
+        message.add_defect(Part::Destination, "no route".into());
+        message.add_defect(Part::Payload, "no body".into());
+        message.redirect("x", "y");
+        assert_eq!(message.defect.as_deref(), Some("no body"));
+        message.cure(Part::Payload);
+        assert_eq!(message.defect, None);
     }
 }

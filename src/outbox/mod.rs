@@ -1,24 +1,37 @@
 //! The outbox's rules, free of I/O: what a row means, what may be sent next, and what may be confirmed.
 
+mod assignment;
 pub mod backoff;
+mod cloudevents;
+mod collection;
 pub mod cursor;
 pub mod definition;
+mod expression;
 pub mod failure;
+mod field;
 pub mod headers;
 pub mod horizon;
+mod interval;
+mod json_path;
+mod layout;
 pub mod lsn;
 pub mod mapping;
 pub mod mark;
 pub mod message;
 pub mod pattern;
+mod property;
 pub mod publishing_id;
 pub mod receipt;
 pub mod refusal;
 pub mod role;
 pub mod row;
+mod schedule;
+mod shape;
 pub mod shard;
+mod skip;
 pub mod tableless;
 pub mod template;
+mod value;
 pub mod window;
 
 /// Short text stays inline, which spares the hot path most of its allocations.

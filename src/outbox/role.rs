@@ -15,13 +15,71 @@ pub struct Column {
 pub enum Kind {
     Json,
     Bytes,
+    /// `text` or `varchar`.
     Text,
+    /// `char(n)`, whose trailing spaces mean nothing.
+    Padded,
+    /// Another type whose text is its value, such as an enum, `citext`, `xml` or `inet`.
+    Label,
     Uuid,
     Integer,
     Decimal,
     Bool,
+    /// A date, or a timestamp with or without a zone.
     Time,
+    Interval,
+    Hstore,
+    Array(Element),
+    /// An `oid`. The WAL has the object's number, and not its content.
+    LargeObject,
+    /// A type whose text only Postgres reads, such as a range or `money`.
     Other,
+    /// A composite type, or one that the catalog did not have when it was read.
+    Unknown,
+}
+
+/// What an array holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Element {
+    Text,
+    Number,
+    Bool,
+    Json,
+}
+
+impl Kind {
+    /// Whether the application's value can be recovered from what Postgres renders.
+    pub fn is_readable(self) -> bool {
+        !matches!(self, Self::LargeObject | Self::Other | Self::Unknown)
+    }
+
+    /// Whether a path can lead into it.
+    pub fn can_hold_json(self) -> bool {
+        self.is_collection() || matches!(self, Self::Json | Self::Text | Self::Padded | Self::Bytes)
+    }
+
+    pub fn is_collection(self) -> bool {
+        matches!(self, Self::Hstore | Self::Array(_))
+    }
+
+    /// Completes "the column holds".
+    pub fn description(self) -> &'static str {
+        match self {
+            Self::Json => "JSON",
+            Self::Bytes => "bytes (bytea)",
+            Self::Text | Self::Padded => "text",
+            Self::Label => "values of an enum or a similar type",
+            Self::Uuid => "uuids",
+            Self::Integer | Self::Decimal => "numbers",
+            Self::Bool => "booleans",
+            Self::Time => "times",
+            Self::Interval => "intervals",
+            Self::Hstore => "an hstore",
+            Self::Array(_) => "arrays",
+            Self::LargeObject => "the oid of a large object, whose content is not in the row",
+            Self::Other | Self::Unknown => "a type that has no form outside Postgres",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -43,10 +101,12 @@ pub enum Role {
     Priority,
     Expiration,
     ReplyTo,
+    ContentEncoding,
+    AvailableAt,
 }
 
 impl Role {
-    pub const ALL: [Role; 16] = [
+    pub const ALL: [Role; 18] = [
         Self::Id,
         Self::Payload,
         Self::AggregateType,
@@ -63,6 +123,18 @@ impl Role {
         Self::Priority,
         Self::Expiration,
         Self::ReplyTo,
+        Self::ContentEncoding,
+        Self::AvailableAt,
+    ];
+
+    /// The roles that set one optional property each.
+    pub const PROPERTIES: [Role; 6] = [
+        Self::ContentType,
+        Self::ContentEncoding,
+        Self::CorrelationId,
+        Self::ReplyTo,
+        Self::Priority,
+        Self::Expiration,
     ];
 
     /// The names that the role goes by: its own first, the standard table's column last.
@@ -84,6 +156,8 @@ impl Role {
             Self::Priority => &["priority"],
             Self::Expiration => &["expiration"],
             Self::ReplyTo => &["reply_to"],
+            Self::ContentEncoding => &["content_encoding"],
+            Self::AvailableAt => &["available_at"],
         }
     }
 
@@ -94,16 +168,34 @@ impl Role {
     /// Roles that change what the broker does are never guessed: a user's own `expiration` column
     /// must not make messages vanish.
     pub fn is_found_by_name(self) -> bool {
-        self <= Self::PublishedAt
+        !Self::PROPERTIES.contains(&self)
     }
 
     /// Whether the value goes into the message, and so must be in the publication.
     pub fn is_published(self) -> bool {
-        !matches!(self, Self::CreatedAt | Self::Status | Self::PublishedAt)
+        !self.is_bookkeeping() && self != Self::AvailableAt
     }
 
+    /// Whether the role serves queries on the table, so that only a column can play it.
+    pub fn is_bookkeeping(self) -> bool {
+        matches!(self, Self::CreatedAt | Self::Status | Self::PublishedAt)
+    }
+
+    /// Whether a column of this kind can play the role without a guess at what its values mean.
     pub fn accepts(self, kind: Kind) -> bool {
-        kind == Kind::Time || !matches!(self, Self::CreatedAt | Self::PublishedAt)
+        let is_text_or_number = matches!(kind, Kind::Text | Kind::Padded | Kind::Label | Kind::Integer | Kind::Decimal);
+        let is_single = kind.is_readable() && !kind.is_collection();
+        match self {
+            Self::Status => true,
+            Self::CreatedAt | Self::PublishedAt | Self::AvailableAt => kind == Kind::Time,
+            Self::Id => is_text_or_number || kind == Kind::Uuid,
+            Self::Payload => is_single,
+            Self::Headers => kind.is_readable(),
+            Self::Priority => is_text_or_number || kind == Kind::Json,
+            Self::Expiration => is_text_or_number || matches!(kind, Kind::Json | Kind::Interval),
+            // The rest are names. Bytes could be a name's UTF-8, or just as well a binary uuid.
+            _ => is_single && kind != Kind::Bytes,
+        }
     }
 
     pub fn goes_by(self, name: &str) -> bool {

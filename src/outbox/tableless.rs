@@ -1,6 +1,6 @@
 //! Reads a `pg_logical_emit_message` as if it were a row of the standard table.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
 use compact_str::ToCompactString;
@@ -9,8 +9,9 @@ use serde_json::value::RawValue;
 use super::{
     Text,
     failure::Result,
+    field::Input,
     lsn::Lsn,
-    mapping::{Field, Mapping},
+    mapping::Mapping,
     message::Message,
     role::{Column, Kind, Role},
     row::{Layout, Origin},
@@ -29,16 +30,28 @@ impl Tableless {
             let kind = match role {
                 Role::Payload | Role::Headers => Kind::Json,
                 Role::EventVersion | Role::AggregateVersion => Kind::Integer,
+                Role::CreatedAt | Role::PublishedAt | Role::AvailableAt => Kind::Time,
                 _ => Kind::Text,
             };
             Column { name: role.standard_column().into(), kind }
         };
         let mut columns = Role::ALL.map(column).to_vec();
-        columns.extend(mapping.fields().filter_map(|field| match field {
-            Field::Column(name) => Some(Column { name: name.clone(), kind: Kind::Text }),
-            _ => None,
-        }));
-        let standard = Mapping { roles: Role::ALL.map(|role| (role, column(role))).into(), ..mapping.clone() };
+        let mut standard = mapping.clone();
+        standard.roles = Role::ALL.map(|role| (role, column(role))).into();
+        standard.roles.retain(|role, _| !mapping.unmapped.contains(role));
+        standard.required.clear();
+        for input in &mut standard.inputs {
+            let Input::Column { column: named, role } = input else { continue };
+            match role {
+                Some(role) => *named = column(*role),
+                None if columns.iter().any(|known| known.name == named.name) => {}
+                None => columns.push(Column { name: named.name.clone(), kind: Kind::Text }),
+            }
+        }
+        // The content has the standard shape already, so it needs no template that unpacks a column of the table's own.
+        let is_tables_own = |input: &Input| matches!(input, Input::Column { role: None, .. });
+        let shape = Arc::make_mut(&mut standard.shape);
+        shape.set.retain(|(_, template)| !mapping.inputs_of(template).any(is_tables_own));
         Ok(Self { layout: Layout::new(&standard, columns)? })
     }
 
@@ -105,6 +118,20 @@ mod tests {
         );
         assert_eq!((message.id.as_str(), message.routing_key.as_str(), message.aggregate_id), ("7", "order.pé", None));
         assert_eq!(message.body, r#"{"b":  1.10, "a": "\u00e9"}"#);
+    }
+
+    #[test]
+    fn constants_and_headers_apply_but_not_a_template_that_unpacks_the_tables_own_column() {
+        let mut definition = Definition::standard("slot");
+        definition.set.insert(Role::Payload, "{envelope.body}".into());
+        definition.set.insert(Role::EventType, "v1.{type}".into());
+        definition.headers.push(("region".into(), "{region | upper}".into()));
+        let mapping = Mapping::resolve(&definition, Default::default(), &columns("id type envelope region")).unwrap();
+        let content = br#"{"outbox_id": 7, "aggregate_type": "order", "aggregate_id": "a", "event_type": "paid",
+                           "payload_json": [1], "region": "eu"}"#;
+        let message = Tableless::new(&mapping).unwrap().message(content, Lsn(1), true, Origin::default());
+        assert_eq!((message.routing_key.as_str(), &message.body[..]), ("v1.paid", &b"[1]"[..]));
+        assert_eq!(message.own_headers.last().unwrap().1.to_text().unwrap(), "EU");
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Templates for the exchange and routing key: `orders.{event_type}.{headers.region}`.
+//! The syntax of a template: text with fields in braces, as in `orders.{event_type}.{headers.region}`.
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Part<Field> {
@@ -31,16 +31,13 @@ pub fn parse(template: &str) -> Result<Vec<Part<String>>, String> {
     Ok(parts)
 }
 
-/// The same template with each field looked up.
-pub fn bind<From, To, Error>(
-    parts: &[Part<From>],
-    look_up: impl Fn(&From) -> Result<To, Error>,
-) -> Result<Vec<Part<To>>, Error> {
-    let bound = parts.iter().map(|part| match part {
-        Part::Literal(text) => Ok(Part::Literal(text.clone())),
-        Part::Field(field) => look_up(field).map(Part::Field),
-    });
-    bound.collect()
+/// The template's text, if it has no field.
+pub fn constant<Field>(parts: &[Part<Field>]) -> Option<String> {
+    parts.iter().map(|part| if let Part::Literal(text) = part { Some(text.as_str()) } else { None }).collect()
+}
+
+pub fn fields<Field>(parts: &[Part<Field>]) -> impl Iterator<Item = &Field> {
+    parts.iter().filter_map(|part| if let Part::Field(field) = part { Some(field) } else { None })
 }
 
 #[cfg(test)]

@@ -28,12 +28,18 @@ type Written = Result<(), Refusal>;
 /// Appends all of the message or none of it. What would make the broker close the connection is refused.
 pub fn write(output: &mut BytesMut, channel: u16, frame_max: usize, message: &Message) -> Written {
     let start = output.len();
-    frames(output, channel, frame_max, message).inspect_err(|_| output.truncate(start))
+    let written = frames(output, channel, frame_max, message);
+    if written.is_err() {
+        output.truncate(start);
+    }
+    written
 }
 
 fn frames(output: &mut BytesMut, channel: u16, frame_max: usize, message: &Message) -> Written {
     frame(output, METHOD_FRAME, channel, |output| {
-        [BASIC_CLASS, PUBLISH_METHOD, 0].into_iter().for_each(|field| output.put_u16(field));
+        output.put_u16(BASIC_CLASS);
+        output.put_u16(PUBLISH_METHOD);
+        output.put_u16(0); // reserved
         short(output, "exchange", &message.exchange)?;
         short(output, "routing key", &message.routing_key)?;
         output.put_u8(MANDATORY);
@@ -63,9 +69,9 @@ fn properties(output: &mut BytesMut, message: &Message) -> Written {
     let expiration = message.expiration_ms.map(|milliseconds| milliseconds.to_compact_string());
     let present = [
         message.content_type.is_some(),
-        false, // content encoding
-        true,  // headers
-        true,  // delivery mode
+        message.content_encoding.is_some(),
+        true, // headers
+        true, // delivery mode
         message.priority.is_some(),
         message.correlation_id.is_some(),
         message.reply_to.is_some(),
@@ -78,25 +84,35 @@ fn properties(output: &mut BytesMut, message: &Message) -> Written {
     output.put_u16(0);
     output.put_u64(message.body.len() as u64);
     output.put_u16(present.into_iter().zip((0..16).rev()).map(|(is_present, bit)| u16::from(is_present) << bit).sum());
-    message.content_type.iter().try_for_each(|text| short(output, "content type", text))?;
+    optional(output, "content type", message.content_type.as_ref())?;
+    optional(output, "content encoding", message.content_encoding.as_ref())?;
     table(output, message.headers())?;
     output.put_u8(PERSISTENT);
-    output.extend(message.priority);
-    [&message.correlation_id, &message.reply_to, &expiration]
-        .into_iter()
-        .flatten()
-        .try_for_each(|text| short(output, "property", text))?;
+    if let Some(priority) = message.priority {
+        output.put_u8(priority);
+    }
+    optional(output, "correlation id", message.correlation_id.as_ref())?;
+    optional(output, "reply address", message.reply_to.as_ref())?;
+    optional(output, "expiration", expiration.as_ref())?;
     short(output, "id", &message.id)?;
     output.put_u64(u64::try_from(message.timestamp / 1_000_000).unwrap_or_default());
-    kind.iter().try_for_each(|text| short(output, "type", text))
+    optional(output, "type", kind)
 }
 
-fn table<'a>(output: &mut BytesMut, mut fields: impl Iterator<Item = &'a (Text, Header)>) -> Written {
+fn optional(output: &mut BytesMut, what: &str, text: Option<&Text>) -> Written {
+    match text {
+        Some(text) => short(output, what, text),
+        None => Ok(()),
+    }
+}
+
+fn table<'a>(output: &mut BytesMut, fields: impl Iterator<Item = &'a (Text, Header)>) -> Written {
     sized(output, |output| {
-        fields.try_for_each(|(name, header)| {
+        for (name, header) in fields {
             short(output, "longest header name", name)?;
-            value(output, header)
-        })
+            value(output, header)?;
+        }
+        Ok(())
     })
 }
 
@@ -107,6 +123,7 @@ fn value(output: &mut BytesMut, header: &Header) -> Written {
         Header::Integer(_) => b'l',
         Header::Float(_) => b'd',
         Header::Text(_) => b'S',
+        Header::Bytes(_) => b'x',
         Header::List(_) => b'A',
         Header::Table(_) => b'F',
     });
@@ -116,6 +133,7 @@ fn value(output: &mut BytesMut, header: &Header) -> Written {
         Header::Integer(integer) => bytes(output, &integer.to_be_bytes()),
         Header::Float(float) => bytes(output, &float.to_be_bytes()),
         Header::Text(text) => sized(output, |output| bytes(output, text.as_bytes())),
+        Header::Bytes(raw) => sized(output, |output| bytes(output, raw)),
         Header::List(items) => sized(output, |output| items.iter().try_for_each(|item| value(output, item))),
         Header::Table(fields) => table(output, fields.iter()),
     }

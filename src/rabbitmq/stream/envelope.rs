@@ -49,29 +49,30 @@ pub fn write(output: &mut BytesMut, message: &Message) {
         (STRING, message.reply_to.as_ref()),
         (STRING, message.correlation_id.as_ref()),
         (SYMBOL, message.content_type.as_ref()),
-        (NULL, None), // content encoding
+        (SYMBOL, message.content_encoding.as_ref()),
         (NULL, None), // expiry
     ];
     compound(output, PROPERTIES, LIST, properties.len() + 1, |output| {
-        properties.into_iter().for_each(|(kind, text)| optional(output, kind, text.map(|text| text.as_str())));
+        for (kind, text) in properties {
+            optional(output, kind, text.map(|text| text.as_str()));
+        }
         fixed(output, TIMESTAMP, (message.timestamp.max(0) / 1000).to_be_bytes());
     });
     // A stream has neither priorities nor a time to live for one message, so these travel as headers.
     let numbers = [
         ("outbox_priority", message.priority.map(i64::from)),
-        ("outbox_expiration", message.expiration_ms.map(i64::from)),
+        ("outbox_expiration", message.expiration_ms.and_then(|span| i64::try_from(span).ok())),
     ];
     let numbers = numbers.iter().filter_map(|(name, number)| Some((name, (*number)?)));
-    compound(
-        output,
-        APPLICATION_PROPERTIES,
-        MAP,
-        2 * (message.headers().count() + numbers.clone().count()),
-        |output| {
-            message.headers().for_each(|(name, header)| pair(output, name, header));
-            numbers.for_each(|(name, number)| pair(output, name, &Header::Integer(number)));
-        },
-    );
+    let pairs = message.headers().count() + numbers.clone().count();
+    compound(output, APPLICATION_PROPERTIES, MAP, 2 * pairs, |output| {
+        for (name, header) in message.headers() {
+            pair(output, name, header);
+        }
+        for (name, number) in numbers {
+            pair(output, name, &Header::Integer(number));
+        }
+    });
     output.put_slice(&[0x00, 0x53, DATA]);
     variable(output, BINARY, &message.body);
 }
@@ -84,6 +85,7 @@ fn pair(output: &mut BytesMut, name: &str, header: &Header) {
         Header::Integer(integer) => fixed(output, LONG, integer.to_be_bytes()),
         Header::Float(float) => fixed(output, DOUBLE, float.to_be_bytes()),
         Header::Text(text) => variable(output, STRING, text.as_bytes()),
+        Header::Bytes(raw) => variable(output, BINARY, raw),
         other => optional(output, STRING, other.to_text().as_deref()),
     }
 }
