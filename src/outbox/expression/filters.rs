@@ -37,13 +37,25 @@ impl std::error::Error for Rejected {}
 
 pub fn add_to(environment: &mut Environment) {
     for (name, filter) in FILTERS {
-        environment.add_filter(name, move |operand: &Operand| {
-            if operand.is_undefined() {
-                return Err(Error::from(ErrorKind::UndefinedError));
-            }
-            filter(operand).map_err(|problem| Error::from(ErrorKind::InvalidOperation).with_source(Rejected(problem)))
-        });
+        environment.add_filter(name, move |operand: &Operand| apply(operand, filter));
     }
+    environment.add_filter("substring", |operand: &Operand, start: isize, end: Option<isize>| {
+        apply(operand, |operand| Ok(substring(&text(operand)?, start, end).into()))
+    });
+}
+
+fn apply(operand: &Operand, filter: impl Fn(&Operand) -> Result<Operand, Problem>) -> Result<Operand, Error> {
+    if operand.is_undefined() {
+        return Err(Error::from(ErrorKind::UndefinedError));
+    }
+    filter(operand).map_err(|problem| Error::from(ErrorKind::InvalidOperation).with_source(Rejected(problem)))
+}
+
+/// Counts characters from 0, and from the end if negative. The one at `end` is left out.
+fn substring(text: &str, start: isize, end: Option<isize>) -> String {
+    let length = text.chars().count();
+    let place = |at: isize| usize::try_from(at).unwrap_or_else(|_| length.saturating_add_signed(at));
+    text.chars().take(end.map_or(length, place)).skip(place(start)).collect()
 }
 
 /// What one of these filters found wrong.

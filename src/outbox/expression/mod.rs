@@ -139,6 +139,10 @@ fn uses<'a>(code: &'a str, name: &'a str) -> impl Iterator<Item = (usize, &'a st
 
 /// MiniJinja looks up a filter, a test or a method only when a value reaches it, which would be too late.
 fn check_names(code: &str) -> std::result::Result<(), String> {
+    // A slice of a missing value is an empty list, and would be sent as one.
+    if code.contains(':') {
+        return Err("values have no slices, so write `| substring(start, end)`".into());
+    }
     let mut state = ENVIRONMENT.empty_state();
     for name in code.split('|').skip(1).map(first_name) {
         if state.apply_filter(name, &[]).is_err_and(|error| error.kind() == ErrorKind::UnknownFilter) {
