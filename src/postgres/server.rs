@@ -150,10 +150,21 @@ impl Server {
         });
         opened.await.map_err(|failure| Refusal {
             depends_on_encryption: is_refused_by_hba || matches!(failure, Failure::Handshake(_)),
-            failure: failure.if_denied(
+            failure: self.with_login_advice(failure),
+        })
+    }
+
+    fn with_login_advice(&self, failure: Failure) -> Failure {
+        // As with libpq, a password in the password file runs to the end of its line.
+        let ends_in_space = self.host.password.as_ref().is_some_and(|password| password.ends_with([' ', '\t']));
+        match failure {
+            Failure::LoginRefused(_) if ends_in_space => {
+                failure.with_remedy("the password that was given ends in white space; check that it is meant to")
+            }
+            _ => failure.if_denied(
                 "grant the role CONNECT on the database, and take out of the URL's options what it may not set",
             ),
-        })
+        }
     }
 
     async fn examine(&mut self, sql: &Sql) -> Result<()> {

@@ -246,10 +246,11 @@ fn files_work_however_an_editor_saved_them() {
     let scene = secured("server");
     let with_bom = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes();
     let utf16 = |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let indented_with_cr = |text: &str| format!("  {}", text.replace('\n', "\r  ")).into_bytes();
     let latin1_comment = |text: &str| [b"# caf\xe9\n", text.as_bytes()].concat();
 
     let address = format!("host=localhost port={} dbname=postgres", scene.pg.port);
-    for edit in [with_bom, utf16, latin1_comment] {
+    for edit in [with_bom, utf16, latin1_comment, indented_with_cr] {
         let copy = |name: &str| saved(name, edit(&fs::read_to_string(file(name)).unwrap()));
         let (ca, certificate, key) = (copy("ca.crt"), copy("client.crt"), copy("client.key"));
         let passwords = saved("pgpass", edit(&format!("localhost:*:*:scram:{PASSWORD}\n")));
@@ -262,6 +263,9 @@ fn files_work_however_an_editor_saved_them() {
             delivers(&scene, &["--database-url-file", &database, "--amqp-url-file", &broker]);
         }
     }
+    let passwords = saved("pgpass", format!("*:*:*:*:{PASSWORD} \n"));
+    let login = format!("{address} user=scram passfile={passwords}");
+    scene.spawn(&["--database-url", &login]).fails(&["ends in white space"]);
     let passwords = saved("pgpass", b"*:*:*:*:p\xe4ss");
     scene.spawn(&["--database-url", &format!("{address} passfile={passwords}")]).fails(&[&passwords, "not UTF-8"]);
     let database = saved("database", [address.as_bytes(), b" password=p\xe4ss"].concat());

@@ -88,6 +88,7 @@ fn read(path: &Path, remedy: &str) -> Result<Contents> {
         return fs::read(path).map(Contents::Der).map_err(|error| unusable(path, error, remedy));
     }
     // A block copied out of YAML is indented, and files that were joined keep their byte order marks.
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let lines: Vec<&str> = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()).collect();
     Ok(Contents::Pem(lines.join("\n")))
 }
