@@ -1,6 +1,9 @@
 //! Telling the broker's outages from an operator's mistakes.
 
-use std::fs;
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
 
 use lapin::ExchangeKind;
 use serde_json::Value;
@@ -197,16 +200,16 @@ fn a_stream_outlasts_a_stopped_vhost() {
 fn an_expired_token_is_replaced_from_the_file_and_no_message_is_blamed() {
     let scene = Scene::on(Postgres::start(&[]), Rabbit::private(), "classic");
     let file = scene.pg.dir.join("amqp-url");
-    let now = || jiff::Timestamp::now().as_second();
     scene.rabbit.accept_tokens();
-    let lasting = scene.rabbit.token(now() + 3_600);
+    let lasting = scene.rabbit.token(3_600);
     scene.run(&["init"]);
     // It has to last until the relay has connected.
-    let expires_at = now() + 15;
-    fs::write(&file, log_in_as(&scene, "relay", &scene.rabbit.token(expires_at))).unwrap();
+    let seconds = 12;
+    fs::write(&file, log_in_as(&scene, "relay", &scene.rabbit.token(seconds))).unwrap();
+    let issued = Instant::now();
     let relay = scene.relay(&["--amqp-url-file", file.to_str().unwrap(), "--on-failure", "hold-aggregate"]);
     fs::write(&file, log_in_as(&scene, "relay", &lasting)).unwrap();
-    wait_for("the token to expire", || now() > expires_at);
+    wait_for("the token to expire", || issued.elapsed() > Duration::from_secs(seconds));
     scene.insert(1..=20);
     scene.expect_once(1..=20);
     assert_eq!(relay.metric("reconnects_total broker"), 1.0);

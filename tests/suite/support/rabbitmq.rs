@@ -157,10 +157,10 @@ impl Rabbit {
         ));
     }
 
-    /// A token that may do anything until the given Unix time.
-    pub fn token(&self, expires_at: i64) -> String {
+    /// A token that may do anything for so many seconds.
+    pub fn token(&self, seconds: u64) -> String {
         let printed = self.eval(&format!(
-            r#"Claims = #{{<<"sub">> => <<"relay">>, <<"aud">> => [<<"rabbitmq">>], <<"exp">> => {expires_at},
+            r#"Claims = #{{<<"sub">> => <<"relay">>, <<"aud">> => [<<"rabbitmq">>], <<"exp">> => os:system_time(second) + {seconds},
                    <<"scope">> => [<<"rabbitmq.", P/binary, ":*/*/*">> || P <- [<<"configure">>, <<"write">>, <<"read">>]]}},
                Signed = jose_jwt:sign({SIGNING_KEY}, #{{<<"alg">> => <<"HS256">>, <<"kid">> => <<"k">>}}, Claims),
                element(2, jose_jws:compact(Signed))."#
