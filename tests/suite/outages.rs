@@ -55,8 +55,11 @@ fn a_stream_waits_out_a_disk_alarm_and_doctor_sees_it() {
     assert_mentions(&relay.log(), &["free disk space"]);
     scene.rabbit.set_disk_alarm(false);
     relay.wait_for_log("relaying");
+    scene.rabbit.set_memory_alarm(true);
+    assert_eq!(stream_faults(&streamed, &[]), "");
     scene.insert(1..=1);
     scene.wait_until_confirmed();
+    scene.rabbit.set_memory_alarm(false);
 
     // An open connection is told nothing. The broker only stops reading from it.
     scene.rabbit.set_disk_alarm(true);
