@@ -160,8 +160,10 @@ impl Rabbit {
     /// A token that may do anything for so many seconds.
     pub fn token(&self, seconds: u64) -> String {
         let printed = self.eval(&format!(
-            r#"Claims = #{{<<"sub">> => <<"relay">>, <<"aud">> => [<<"rabbitmq">>], <<"exp">> => os:system_time(second) + {seconds},
-                   <<"scope">> => [<<"rabbitmq.", P/binary, ":*/*/*">> || P <- [<<"configure">>, <<"write">>, <<"read">>]]}},
+            r#"Claims = #{{<<"sub">> => <<"relay">>, <<"aud">> => [<<"rabbitmq">>],
+                   <<"exp">> => os:system_time(second) + {seconds},
+                   <<"scope">> => [<<"rabbitmq.", P/binary, ":*/*/*">>
+                                   || P <- [<<"configure">>, <<"write">>, <<"read">>]]}},
                Signed = jose_jwt:sign({SIGNING_KEY}, #{{<<"alg">> => <<"HS256">>, <<"kid">> => <<"k">>}}, Claims),
                element(2, jose_jws:compact(Signed))."#
         ));
