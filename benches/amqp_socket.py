@@ -7,8 +7,8 @@ from typing import Any
 
 from pika import frame, spec
 
-from process import Failure
-from servers import HOST
+from harness.network import HOST
+from harness.process import Failure
 
 CHANNEL = 1
 FRAME_MAX = 131_072

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from results import OUTBOX_CDC, RATE, Results
 from tables import number, ratio
 
-WIDTH, LEFT, RIGHT, TOP, ROW = 870, 160, 620, 92, 28
+WIDTH, LEFT, RIGHT, TOP, ROW = 900, 190, 650, 92, 28
 OURS, THEIRS, INK, FAINT, GRID = "#1f6feb", "#afb8c1", "#1f2328", "#59636e", "#e6eaef"
 
 
@@ -36,10 +36,7 @@ def box(x: float, y: float, width: float, height: float, fill: str) -> str:
     return f'<rect x="{x:.1f}" y="{y}" width="{width:.1f}" height="{height}" fill="{fill}"/>'
 
 
-def render(results: Results) -> str:
-    rows = bars(results)
-    if not rows:
-        raise SystemExit("bench: the chart needs a backlog case that both outbox-cdc and Debezium ran")
+def render(rows: list[Bar]) -> str:
     span = math.ceil(max(max(bar.ours, bar.theirs, bar.limit or 0) / bar.theirs for bar in rows))
     unit = (RIGHT - LEFT) / span
     bottom = TOP + ROW * len(rows)

@@ -5,15 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 import meter
-from contenders import Bench, prepare
+from contenders import Bench
 from database import EVENT_TYPE, Backlog, Database, headers, insert, payload
-from results import OUTBOX_CDC, POLLER, Record
-from servers import ROOT
+from results import NO_RELAY, POLLER, Record
 from sinks import Queue
 
 SECONDS = 2
 WRITERS = 4
-NO_RELAY = "no relay"
 CONTENT = f"{payload(500, ':n::int')}::json, {headers(':n::int')}::json"
 EVENTS = {
     "table": insert(Backlog(1), ":n::int", ":n::int"),
@@ -26,20 +24,20 @@ def commit_cost(bench: Bench, contenders: Sequence[str]) -> Iterator[Record]:
         for contender in (NO_RELAY, *contenders):
             if kind == "table" or contender != POLLER:
                 figures = measure(bench, kind, contender)
-                reference = f"commits: table, {NO_RELAY}"
-                yield {"step": f"{kind}, {contender}", "contender": contender, "reference": reference, **figures}
+                reference = f"table, {NO_RELAY}"
+                yield {"step": f"{kind}, {contender}", "contender": contender, "reference_step": reference, **figures}
 
 
 def measure(bench: Bench, kind: str, contender: str) -> Record:
     with Database(bench.servers) as database, Queue(bench.servers) as queue, ExitStack() as running:
         flags = []
         if kind == "tableless":
-            database.execute((ROOT / "sql/emit.sql").read_text())
+            database.apply("emit.sql")
             flags = ["--message-prefix", "outbox"]
         relay = None
         if contender != NO_RELAY:
-            prepare(database, contender)
-            relay = running.enter_context(bench.relay(contender, flags=flags if contender == OUTBOX_CDC else ()))
+            bench.prepare(database, contender, flags=flags)
+            relay = running.enter_context(bench.relay(contender, flags=flags))
             database.execute(EVENTS[kind].replace(":n::int", "1"))
             meter.reach(queue, 1, relay)
 

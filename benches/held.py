@@ -2,91 +2,88 @@
 
 import re
 import time
-import urllib.request
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import meter
-from contenders import Bench, prepare
+from contenders import Bench
 from database import EVENT_TYPE, Backlog, Database
-from process import Process
-from results import OUTBOX_CDC, RATE, Record
-from servers import HOST, free_ports, listening
+from harness.network import HOST, get, listening
+from metered import Metered
+from results import MEGABYTE, PEAK, RATE, Record
 from sinks import Queue
 
-HELD, HELD_AGGREGATES, OTHERS = 100_000, 10_000, 60_000
+OTHERS = 60_000
 UNBOUND = "order.disputed"
+UNHINDERED = "other traffic, none held"
+STATE_BYTES = """
+SELECT sum(pg_total_relation_size(oid))::bigint FROM pg_class
+WHERE relnamespace = 'outbox_cdc'::regnamespace AND relkind = 'r'"""
+OUTBOX_BYTES = "SELECT pg_total_relation_size('outbox_messages')"
 
 
 def held_count(port: int) -> int:
     if not listening(port):
         return 0
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{HOST}:{port}/metrics", timeout=10) as response:
-        values = re.findall(r"^outbox_cdc_held_messages(?:\{.*\})? (\S+)$", response.read().decode(), re.MULTILINE)
+    metrics = get(f"http://{HOST}:{port}/metrics")
+    values = re.findall(r"^outbox_cdc_held_messages(?:\{.*\})? (\S+)$", metrics, re.MULTILINE)
     return round(sum(map(float, values)))
 
 
-def wait_until_held(relay: Process, port: int, total: int) -> None:
-    count, moved = 0, time.monotonic()
-    while count < total:
-        time.sleep(0.1)
-        relay.check()
-        if (now := held_count(port)) > count:
-            count, moved = now, time.monotonic()
-        elif time.monotonic() - moved > meter.STALL_SECONDS:
-            raise relay.failure(f"stalled with {count} of {total} messages held")
+@dataclass(frozen=True)
+class Held:
+    backlog: Backlog
 
+    def __call__(self, bench: Bench, contender: str) -> Iterator[Record]:
+        total = bench.scaled(self.backlog.messages)
+        aggregates = bench.scaled(self.backlog.aggregates)
+        refused = replace(
+            self.backlog, messages=total, aggregates=aggregates, event_type=UNBOUND, aggregate_prefix="disputed-"
+        )
+        others = Backlog(bench.scaled(OTHERS), self.backlog.payload_bytes)
+        port = bench.servers.workspace.port()
+        flags = ["--on-failure", "hold-aggregate", "--listen", f"{HOST}:{port}"]
 
-def held(bench: Bench, _: Sequence[str]) -> Iterator[Record]:
-    for record in steps(bench):
-        yield {"contender": OUTBOX_CDC, **record}
+        with Database(bench.servers) as database:
 
-
-def steps(bench: Bench) -> Iterator[Record]:
-    refused = Backlog(
-        bench.scaled(HELD), aggregates=bench.scaled(HELD_AGGREGATES), event_type=UNBOUND, aggregate_prefix="disputed-"
-    )
-    others = Backlog(bench.scaled(OTHERS))
-    [port] = free_ports(1)
-
-    def start() -> AbstractContextManager[Process]:
-        return bench.relay(OUTBOX_CDC, flags=["--on-failure", "hold-aggregate", "--listen", f"{HOST}:{port}"])
-
-    def other_traffic(queue: Queue, relay: Process) -> Record:
-        figures = meter.throughput(queue, others.messages, relay)
-        return figures | {
-            "peak_megabytes": relay.peak_megabytes(),
-            "duplicates": meter.duplicates(queue, others.messages),
-        }
-
-    with Database(bench.servers) as database:
-        prepare(database, OUTBOX_CDC)
-        database.load(others)
-        with Queue(bench.servers, key=EVENT_TYPE) as queue, start() as relay:
-            yield {"step": "other traffic, none held", **other_traffic(queue, relay)}
-            relay.stop()
-
-        database.load(refused)
-        with start() as relay:
-            wait_until_held(relay, port, refused.messages)
-            rate = refused.messages / (time.monotonic() - relay.launched)
-            yield {"step": "holding, from launch", RATE: rate, "peak_megabytes": relay.peak_megabytes()}
-            relay.stop()
-
-        database.load(others)
-        with Queue(bench.servers, key=EVENT_TYPE) as queue, start() as relay:
-            reference = "held: other traffic, none held"
-            yield {"step": "other traffic, all held", "reference": reference, **other_traffic(queue, relay)}
-            with (
-                Queue(bench.servers, name="released", key=UNBOUND) as released,
-                bench.command("held", "retry", "--all", "--yes") as retry,
-            ):
-                retry.finish()
-                rate = refused.messages / (meter.reach(released, refused.messages, relay).time - retry.launched)
-                yield {
-                    "step": "held retry, from the command",
-                    RATE: rate,
-                    "peak_megabytes": relay.peak_megabytes(),
-                    "duplicates": meter.duplicates(released, refused.messages),
+            def cost(relay: Metered) -> Record:
+                state = database.value(STATE_BYTES)
+                return {
+                    PEAK: relay.peak_megabytes(),
+                    "state_megabytes": state / MEGABYTE,
+                    "times_the_outbox": state / refused_bytes,
+                    "log_megabytes": relay.log.stat().st_size / MEGABYTE,
                 }
+
+            with Queue(bench.servers, key=EVENT_TYPE) as queue:
+                bench.prepare(database, contender, flags=flags)
+                database.load(others)
+                with bench.start(contender, flags=flags) as relay:
+                    yield {"step": UNHINDERED, **meter.delivery(queue, others.messages, relay)}
+                    relay.stop()
+
+            earlier_bytes = database.value(OUTBOX_BYTES)
+            database.load(refused)
+            refused_bytes = max(1, database.value(OUTBOX_BYTES) - earlier_bytes)
+            with bench.start(contender, flags=flags) as relay:
+                meter.wait_for_progress(lambda: held_count(port), total, relay, "messages held", 0.1)
+                yield {"step": "holding, from launch", RATE: total / (time.monotonic() - relay.launched), **cost(relay)}
+                relay.stop()
+
+            database.load(others)
+            with Queue(bench.servers, key=EVENT_TYPE) as queue, bench.start(contender, flags=flags) as relay:
+                figures = meter.delivery(queue, others.messages, relay)
+                yield {"step": "other traffic, all held", "reference_step": UNHINDERED, **figures}
+                with (
+                    Queue(bench.servers, name="released", key=UNBOUND) as released,
+                    bench.command(contender, "held", "retry", "--all", "--yes") as retry,
+                ):
+                    retry.finish()
+                    seconds = meter.reach(released, total, relay).time - retry.launched
+                    yield {
+                        "step": "held retry, from the command",
+                        "reference_step": UNHINDERED,
+                        RATE: total / seconds,
+                        "duplicates": meter.duplicates(released, total),
+                        **cost(relay),
+                    }

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import amqp_socket
 import meter
-from contenders import Bench, prepare
+from contenders import Bench
 from database import Backlog, Database, insert
-from process import Failure
-from results import Record
+from harness.process import Failure
+from results import POLLING, Record
 from servers import Link
 from sinks import Queue
 
@@ -52,7 +52,9 @@ class Latency:
     def __call__(self, bench: Bench, contenders: Sequence[str]) -> Iterator[Record]:
         for contender in contenders:
             with Database(bench.servers) as database, Queue(bench.servers) as queue:
-                prepare(database, contender)
+                bench.prepare(database, contender)
+                if contender == POLLING:
+                    database.apply("notify.sql")
                 with bench.relay(contender) as relay:
                     database.execute(insert(Backlog(1)))
                     meter.reach(queue, 1, relay)

@@ -14,9 +14,10 @@ import amqp_socket
 import stream_socket
 from contenders import Route, slot_name
 from database import Backlog, Database, filler
-from process import Failure
+from harness.network import HOST
+from harness.process import Failure
 from results import RATE, WALSENDER_LIMIT, Record
-from servers import HOST, Link, Servers
+from servers import Link, Servers
 from sinks import EXCHANGE, Sink, Stream
 
 WRITE_BYTES = 256 * 1024
@@ -49,14 +50,21 @@ def batches(backlog: Backlog) -> list[range]:
     return [range(start, min(start + step, backlog.messages)) for start in range(0, backlog.messages, step)]
 
 
+def routing_keys(backlog: Backlog, route: Route) -> list[str]:
+    if backlog.numbered_types:
+        return [f"{backlog.event_type}.{number}" for number in range(backlog.messages)]
+    if route.key_per_aggregate:
+        aggregates = min(backlog.aggregates, backlog.messages)
+        return [f"{backlog.event_type}.{backlog.aggregate_prefix}{number}" for number in range(aggregates)]
+    return [backlog.event_type]
+
+
 def amqp_writes(backlog: Backlog, route: Route) -> list[bytes]:
     body = filler(backlog.payload_bytes).encode()
-    frames = []
-    for number in range(backlog.aggregates if route.key_per_aggregate else 1):
-        suffix = f".{backlog.aggregate_prefix}{number}" if route.key_per_aggregate else ""
-        frames.append(
-            amqp_socket.encode_publish(EXCHANGE, backlog.event_type + suffix, properties(backlog, number), body)
-        )
+    frames = [
+        amqp_socket.encode_publish(EXCHANGE, key, properties(backlog, number), body)
+        for number, key in enumerate(routing_keys(backlog, route))
+    ]
     return [b"".join(frames[number % len(frames)] for number in batch) for batch in batches(backlog)]
 
 
@@ -79,7 +87,7 @@ def flood(servers: Servers, sink: Sink, backlog: Backlog, route: Route) -> Itera
     """Publishes the backlog from frames encoded beforehand, with confirms on and no window."""
     if isinstance(sink, Stream):
         sink.create()
-        stream = stream_socket.StreamConnection(servers.stream_port)
+        stream = stream_socket.StreamConnection(servers.rabbitmq.stream_port)
         stream.declare_publisher(sink.name)
         stream.reader.close()
         connection, writes = stream.socket, stream_writes(backlog)
@@ -99,7 +107,7 @@ def start_replication(database: Database, small_buffer: bool) -> socket.socket:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SMALL_BUFFER_BYTES)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, SMALL_BUFFER_BYTES // 3)
     connection.settimeout(0.1)
-    connection.connect((HOST, database.servers.postgres_port))
+    connection.connect((HOST, database.servers.postgres.port))
     startup = f"user\0postgres\0database\0{database.name}\0replication\0database\0\0".encode()
     query = f"START_REPLICATION SLOT {slot} LOGICAL 0/0 (proto_version '1', publication_names '{slot}')\0".encode()
     connection.sendall(struct.pack(">IHH", len(startup) + 8, 3, 0) + startup)
@@ -140,5 +148,6 @@ def read_slot(database: Database, backlog: Backlog, small_buffer: bool) -> float
                     time.sleep(0.0005)
     warm, done = (next(sample for sample in samples if sample[0] >= received * part) for part in (0.2, 0.9))
     if warm == done:
-        raise Failure("the backlog was too small to time: raise --scale")
+        # One read had the whole span, as it does at a small scale.
+        warm = samples[0]
     return (done[0] - warm[0]) / received * backlog.messages / (done[1] - warm[1])

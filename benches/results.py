@@ -2,29 +2,39 @@
 
 import json
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 OUTBOX_CDC = "outbox-cdc"
+# Another release of outbox-cdc, which OUTBOX_CDC_BASELINE names.
+BASELINE = "baseline"
+# outbox-cdc with --source poll.
+POLLING = "outbox-cdc-poll"
 DEBEZIUM_DEFAULT = "debezium-default"
 DEBEZIUM_TUNED = "debezium-tuned"
 POLLER = "poller"
 BROKER_LIMIT = "broker-limit"
 WALSENDER_LIMIT = "walsender-limit"
+NO_RELAY = "no relay"
 
 DEBEZIUM = (DEBEZIUM_DEFAULT, DEBEZIUM_TUNED)
-RELAYS = (OUTBOX_CDC, *DEBEZIUM, POLLER)
-# In running order. The poller is last because it writes WAL that the others would have to read.
-CONTENDERS = (OUTBOX_CDC, *DEBEZIUM, WALSENDER_LIMIT, BROKER_LIMIT, POLLER)
+RELEASES = (OUTBOX_CDC, BASELINE)
+OURS = (*RELEASES, POLLING)
+RELAYS = (*RELEASES, *DEBEZIUM, POLLER)
+# In running order. The pollers are last because they write WAL that the others would have to read.
+CONTENDERS = (*RELEASES, *DEBEZIUM, WALSENDER_LIMIT, BROKER_LIMIT, POLLING, POLLER)
 
+MEGABYTE = 1 << 20
 RATE = "messages_per_second"
+PEAK = "peak_megabytes"
 # Where the cores' time goes that the relay does not take, for each message.
 ELSEWHERE = {"postgres_microseconds": "Postgres", "broker_microseconds": "RabbitMQ", "idle_microseconds": "Idle"}
 
 Record = dict[str, Any]
 """Figures, and: `contender`; `case`; `step`, if the case has several; `table`, where it is shown;
-`reference`, the row that it is compared with, if not its own. Other lines hold a `setup` or an `error`."""
+`reference`, the row that it is compared with, if not its own. A case may give a `reference_step` of its own
+instead, which is saved as a `reference`. Other lines hold a `setup` or an `error`."""
 
 
 def load(files: Iterable[Path]) -> list[Record]:
@@ -49,6 +59,9 @@ class Results:
     def reference(self, row: str) -> str:
         return str(self.rows[row][0].get("reference", row))
 
+    def contenders(self, row: str) -> list[str]:
+        return list(dict.fromkeys(record["contender"] for record in self.rows[row]))
+
     def values(self, row: str, figure: str, contender: str | None = None) -> list[float]:
         records = self.rows.get(row, [])
         return [record[figure] for record in records if figure in record and contender in (None, record["contender"])]
@@ -61,10 +74,14 @@ class Results:
         rates = (self.median(row, RATE, limit) for limit in (BROKER_LIMIT, WALSENDER_LIMIT))
         return min(filter(None, rates), default=None)
 
-    def better_debezium(self, row: str, figure: str) -> float | None:
-        """The median of whichever profile does better on this figure, in this row or else in its reference."""
+    def best(self, row: str, figure: str, contenders: Sequence[str]) -> tuple[float, str] | None:
+        """The best of these contenders' medians, and the row that has it: this one, or else its reference."""
         for source in row, self.reference(row):
-            medians = [value for profile in DEBEZIUM if (value := self.median(source, figure, profile)) is not None]
+            medians = [value for name in contenders if (value := self.median(source, figure, name)) is not None]
             if medians:
-                return max(medians) if figure == RATE else min(medians)
+                return max(medians) if figure == RATE else min(medians), source
         return None
+
+    def better_debezium(self, row: str, figure: str) -> float | None:
+        best = self.best(row, figure, DEBEZIUM)
+        return best[0] if best else None

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from servers import HOST, Servers
+from servers import Servers
 from stream_socket import StreamConnection
 
 EXCHANGE = "outbox"
@@ -39,9 +39,8 @@ class Stream:
         self.servers = servers
         self.name = "events"
         self.channel = servers.broker.channel()
-        self.connection = StreamConnection(servers.stream_port)
-        url = f"rabbitmq-stream://guest:guest@{HOST}:{servers.stream_port}"
-        self.relay_flags = ["--stream-url", url, "--stream", self.name]
+        self.connection = StreamConnection(servers.rabbitmq.stream_port)
+        self.relay_flags = ["--stream-url", servers.rabbitmq.stream_url, "--stream", self.name]
         self.partitions = [self.name]
         if partitioned:
             self.relay_flags += ["--partitions", str(PARTITIONS)]

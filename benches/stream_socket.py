@@ -5,8 +5,8 @@ import struct
 from enum import IntEnum
 from typing import Any
 
-from process import Failure
-from servers import HOST
+from harness.network import HOST
+from harness.process import Failure
 
 OK = 1
 RESPONSE = 0x8000

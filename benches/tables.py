@@ -2,16 +2,33 @@
 
 from collections.abc import Iterator, Sequence
 
-from results import BROKER_LIMIT, CONTENDERS, ELSEWHERE, OUTBOX_CDC, RATE, RELAYS, WALSENDER_LIMIT, Results
+from results import (
+    BASELINE,
+    BROKER_LIMIT,
+    CONTENDERS,
+    DEBEZIUM,
+    ELSEWHERE,
+    NO_RELAY,
+    OUTBOX_CDC,
+    PEAK,
+    POLLER,
+    POLLING,
+    RATE,
+    WALSENDER_LIMIT,
+    Results,
+)
 
 CPU = "cpu_microseconds_per_message"
-PEAK = "peak_megabytes"
+COLUMNS = (OUTBOX_CDC, POLLING, BASELINE, *DEBEZIUM, POLLER, BROKER_LIMIT, WALSENDER_LIMIT)
+RIVALS = {"better Debezium": DEBEZIUM, BASELINE: (BASELINE,), POLLER: (POLLER,)}
 
 # Each is a table of contenders: its title, the records that it shows, and a label for each figure.
 COMPARISONS = [
     ("Backlog, messages a second", "backlog", {RATE: ""}),
     ("Relay CPU, µs a message", "backlog", {CPU: ""}),
     ("Latency, ms", "latency", {"p50_ms": "p50", "p99_ms": "p99"}),
+    ("The next message after a bulk write elsewhere", "bulk", {"wait_ms": "ms", "spilled_megabytes": "MB spilled"}),
+    ("Polling, messages a second", "polling", {RATE: ""}),
     ("Footprint", "footprint", {"launch_ms": "ms", PEAK: "MB", "idle_cpu_percent": "% of a core"}),
 ]
 # Each is a table of figures. The first figure is also given as a ratio to the row's reference.
@@ -25,8 +42,30 @@ LISTINGS = [
             "delivered_percent": "% delivered meanwhile",
         },
     ),
-    ("Backfill, replay and held messages", "paths", {RATE: "Messages a second", PEAK: "Peak MB"}),
-    ("Commands", "commands", {"seconds": "Seconds", "rows": "Rows", PEAK: "Peak MB"}),
+    ("Backfill, replay, marks and scheduled messages", "paths", {RATE: "Messages a second", PEAK: "Peak MB"}),
+    (
+        "Held messages",
+        "held",
+        {
+            RATE: "Messages a second",
+            PEAK: "Peak MB",
+            "state_megabytes": "MB in outbox_cdc",
+            "times_the_outbox": "Times the outbox's size",
+            "log_megabytes": "MB of log",
+        },
+    ),
+    ("Many tables", "tenants", {RATE: "Messages a second", PEAK: "Peak MB", "seconds": "Seconds to start"}),
+    (
+        "Commands",
+        "commands",
+        {"seconds": "Seconds", "rows": "Rows", PEAK: "Peak MB", "temporary_megabytes": "MB of temporary files"},
+    ),
+    ("The relay's own WAL", "wal", {"wal_percent": "% of the outbox's", "wal_bytes": "Bytes a message"}),
+    (
+        "Receipts when rows are deleted at once",
+        "receipts",
+        {"receipt_bytes": "Most live bytes", "receipt_rows": "Most rows", "messages": "Messages so far"},
+    ),
 ]
 
 
@@ -52,19 +91,27 @@ def markdown(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], a
         yield f"### {title}\n\n" + "\n".join(f"| {' | '.join(line[index] for index in kept)} |" for line in lines)
 
 
+def against(results: Results, row: str, figure: str, rivals: Sequence[str]) -> str:
+    """outbox-cdc's figure as a multiple of the best rival's, naming the rival's row if it is another."""
+    subject = POLLING if POLLING in results.contenders(row) else OUTBOX_CDC
+    if not (best := results.best(row, figure, rivals)):
+        return ""
+    value, source = best
+    multiple = ratio(results.median(row, figure, subject), value)
+    return f"{multiple} ({source})" if multiple and source != row else multiple
+
+
 def comparison(results: Results, title: str, table: str, figures: dict[str, str]) -> Iterator[str]:
-    columns = (*RELAYS, BROKER_LIMIT, WALSENDER_LIMIT)
     rows = []
     for name in results.names(table):
         for figure, label in figures.items():
-            medians = [results.median(name, figure, contender) for contender in columns]
+            medians = [results.median(name, figure, contender) for contender in COLUMNS]
             if any(median is not None for median in medians):
-                against = ratio(medians[0], results.better_debezium(name, figure))
-                if against and results.reference(name) != name:
-                    against += f" ({results.reference(name)})"
+                ratios = [against(results, name, figure, rivals) for rivals in RIVALS.values()]
                 peak = results.median(name, PEAK, OUTBOX_CDC) if figure == CPU else None
-                rows.append([f"{name}, {label}" if label else name, against, *map(number, medians), number(peak)])
-    yield from markdown(title, ["Case", "outbox-cdc / better Debezium", *columns, "outbox-cdc's peak MB"], rows)
+                rows.append([f"{name}, {label}" if label else name, *ratios, *map(number, medians), number(peak)])
+    header = ["Case", *(f"outbox-cdc / {rival}" for rival in RIVALS), *COLUMNS, "outbox-cdc's peak MB"]
+    yield from markdown(title, header, rows)
 
 
 def profile(results: Results) -> Iterator[str]:
@@ -85,10 +132,13 @@ def listing(results: Results, title: str, table: str, figures: dict[str, str]) -
     rows = []
     for name in results.names(table):
         reference = results.reference(name)
-        base = results.median(reference, first, OUTBOX_CDC) or results.median(reference, first)
-        against = ratio(results.median(name, first), base) if reference != name else ""
-        cells = [number(results.median(name, figure)) for figure in figures]
-        rows.append([name, cells[0], against and f"{against} ({reference})", *cells[1:]])
+        for contender in results.contenders(name):
+            # A reference that has no figure for this contender may be a run with no relay at all.
+            base = results.median(reference, first, contender) or results.median(reference, first, NO_RELAY)
+            multiple = ratio(results.median(name, first, contender), base) if reference != name else ""
+            cells = [number(results.median(name, figure, contender)) for figure in figures]
+            label = name if contender == OUTBOX_CDC or name.endswith(contender) else f"{name}, {contender}"
+            rows.append([label, cells[0], multiple and f"{multiple} ({reference})", *cells[1:]])
     headings = list(figures.values())
     yield from markdown(title, ["Case", headings[0], "Ratio", *headings[1:]], rows)
 
@@ -106,13 +156,16 @@ def takeover(results: Results) -> Iterator[str]:
 def notes(results: Results) -> Iterator[str]:
     surplus = {
         f"{name}, {contender}": max(counts)
-        for name in results.names("backlog") + results.names("paths")
+        for name in results.rows
+        if name != "takeover"
         for contender in CONTENDERS
         if (counts := results.values(name, "duplicates", contender))
     }
     if surplus:
         found = "; ".join(f"{where}: {count:,}" for where, count in surplus.items() if count)
         yield f"Duplicates in the worst run: {found or 'none'}."
+    if rough := [name for name in results.rows if results.values(name, "rough")]:
+        yield f"Over too soon to be timed well, so raise --scale: {'; '.join(rough)}."
     for record in results.records:
         if "error" in record:
             yield f"**Failed:** {record['case']}, run {record['run']}: {record['error'].splitlines()[0]}"

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import meter
 from contenders import Bench, slot_name
 from database import ORDERS, Database
-from process import Failure, wait_for
+from harness.process import Failure, wait_for
 from results import OUTBOX_CDC, Record
 from servers import Link
 from sinks import Queue
@@ -91,12 +91,20 @@ def takeover(bench: Bench, _: Sequence[str]) -> Iterator[Record]:
             meter.reach(queue, database.value("SELECT count(*) FROM written") - len(theirs) + EACH, relay)
             writer.check()
             writer.stop()
-            end = database.value("SELECT pg_current_wal_flush_lsn()")
-            drained = f"SELECT confirmed_flush_lsn >= '{end}' FROM pg_replication_slots"
-            wait_for(lambda: database.value(drained), "the slot to reach the writer's last commit")
+            writing_now = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'"
+            wait_for(lambda: not database.value(writing_now), "the writer's last commit")
             written = set(database.value("SELECT array_agg(id::text) FROM written"))
+            ours: list[Message] = []
+
+            def all_arrived() -> bool:
+                ours.extend(take_all(queue))
+                return written <= {event_id(message) for message in theirs + ours}
+
+            # What is missing is counted, and reported, below.
+            with suppress(Failure):
+                wait_for(all_arrived, "every event", meter.STALL_SECONDS)
             meter.duplicates(queue, 0)
-        ours = list(take_all(queue))
+        ours.extend(take_all(queue))
 
     arrived = {event_id(message) for message in theirs + ours}
     yield {

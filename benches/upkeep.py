@@ -1,51 +1,49 @@
-"""The paths of outbox-cdc that read the table: backfill, replay and prune; and status."""
+"""The paths of outbox-cdc that read the table: backfill, replay, verify and prune; and status."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import meter
 from contenders import Bench
 from database import Backlog, Database
-from process import Failure
-from results import OUTBOX_CDC, Record
+from harness.process import Failure
+from metered import Metered
+from results import BASELINE, PEAK, Record
 from sinks import Queue, Stream
 
 REPLAY = ("replay", "--since", "2000-01-01", "--yes")
 ROWS = 100_000
 
 
-def run(bench: Bench, *arguments: str) -> Record:
-    with bench.command(*arguments) as command:
-        return {"seconds": command.finish(), "peak_megabytes": command.peak_megabytes()}
-
-
-def backfill_and_replay(bench: Bench, _: Sequence[str]) -> Iterator[Record]:
+def backfill_and_replay(bench: Bench, contender: str) -> Iterator[Record]:
     """The same rows by each path, into a quorum queue."""
-    rows, deliver = bench.scaled(ROWS), ("--exit-when-drained", *bench.relay_flags)
+    rows = bench.scaled(ROWS)
 
-    def timed(step: str, arguments: Sequence[str]) -> Record:
-        with Queue(bench.servers) as queue, bench.command(*arguments) as command:
-            figures = meter.throughput(queue, rows, command)
+    def timed(step: str, queue: Queue, command: Metered) -> Record:
+        with command:
+            figures = meter.delivery(queue, rows, command)
             command.finish()
-            figures |= {"peak_megabytes": command.peak_megabytes(), "duplicates": meter.duplicates(queue, rows)}
-        return {"step": step, "contender": OUTBOX_CDC, "reference": "from-table: WAL", **figures}
+        return {"step": step, "reference_step": "WAL", **figures}
 
     with Database(bench.servers) as database:
-        run(bench, *deliver)
-        database.load(Backlog(rows))
-        database.vacuum()
-        yield timed("WAL", deliver)
-        run(bench, "slot", "reset", "--from", "2000-01-01", "--yes")
-        yield timed("backfill", deliver)
-        yield timed("replay", REPLAY)
+        with Queue(bench.servers) as queue:
+            bench.prepare(database, contender)
+            database.load(Backlog(rows))
+            database.vacuum()
+            yield timed("WAL", queue, bench.start(contender, flags=["--exit-when-drained"]))
+        database.forget_relays()
+        with Queue(bench.servers) as queue:
+            yield timed("backfill", queue, bench.start(contender, flags=["--exit-when-drained", "--start-from=table"]))
+        with Queue(bench.servers) as queue:
+            yield timed("replay", queue, bench.command(contender, *REPLAY))
 
 
-def status(bench: Bench) -> Record:
+def status(bench: Bench, contender: str) -> Record:
     """The median of as many calls as start within half a second."""
     times: list[float] = []
     while sum(times) < 0.5:
-        times.append(run(bench, "status", "--json")["seconds"])
+        times.append(bench.run(contender, "status", "--json")["seconds"])
     return {"seconds": statistics.median(times)}
 
 
@@ -56,27 +54,34 @@ class Upkeep:
     rows: int
     reference: str | None = None
 
-    def __call__(self, bench: Bench, _: Sequence[str]) -> Iterator[Record]:
-        for step, figures in self._steps(bench):
+    def __call__(self, bench: Bench, contender: str) -> Iterator[Record]:
+        for step, figures in self._steps(bench, contender):
             reference = {"reference": f"{self.reference}: {step}"} if self.reference else {}
-            yield {"step": step, "contender": OUTBOX_CDC, **reference, **figures}
+            yield {"step": step, "rows": bench.scaled(self.rows), **reference, **figures}
 
-    def _steps(self, bench: Bench) -> Iterator[tuple[str, Record]]:
+    def _steps(self, bench: Bench, contender: str) -> Iterator[tuple[str, Record]]:
         rows = bench.scaled(self.rows)
         with Database(bench.servers) as database, Stream(bench.servers) as stream:
-            deliver = ("--exit-when-drained", *stream.relay_flags, *bench.relay_flags)
-            run(bench, *deliver)
-            yield "status, no backlog", {"rows": 0, **status(bench)}
+            bench.prepare(database, contender, flags=stream.relay_flags)
+            yield "status, no backlog", {"rows": 0, **status(bench, contender)}
             database.load(Backlog(rows, payload_bytes=100, rows_per_transaction=1000))
             database.vacuum()
-            yield "status, all undelivered", {"rows": rows, **status(bench)}
-            for copies, (step, arguments) in enumerate(
-                [("relay", deliver), ("replay", (*REPLAY, *stream.relay_flags))], 1
-            ):
-                figures = run(bench, *arguments)
-                meter.reach(stream, rows * copies, None)
-                yield step, {"rows": rows, **figures}
-            figures = run(bench, "prune", "--older-than", "0s", "--yes")
+            yield "status, all undelivered", status(bench, contender)
+
+            with bench.start(contender, flags=["--exit-when-drained", *stream.relay_flags]) as relay:
+                figures = {"seconds": relay.finish(), PEAK: relay.peak_megabytes()}
+            meter.reach(stream, rows, None)
+            yield "relay", figures
+
+            figures = bench.run(contender, *REPLAY, *stream.relay_flags)
+            meter.reach(stream, rows * 2, None)
+            yield "replay", figures
+
+            # A baseline may be from before this command.
+            if contender != BASELINE:
+                yield "verify", bench.run(contender, "verify")
+
+            figures = bench.run(contender, "prune", "--older-than", "0s", "--yes")
             if left := database.value("SELECT count(*) FROM outbox_messages"):
                 raise Failure(f"prune left {left} of {rows} delivered rows")
-            yield "prune", {"rows": rows, **figures}
+            yield "prune", figures

@@ -1,32 +1,32 @@
-import contextlib
 import itertools
 import signal
-import tempfile
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import ExitStack
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
-
-from harness import Outbox, Servers  # noqa: E402
+from harness.servers import Postgres, RabbitMQ
+from harness.workspace import Workspace
+from outbox import Outbox
 
 numbers = itertools.count()
 
 
 @pytest.fixture(scope="session")
-def servers():
+def servers() -> Iterator[tuple[Postgres, RabbitMQ]]:
     # pytest tears down after an interrupt, and not after other signals.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    with contextlib.ExitStack() as cleanup:
-        directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="outbox-clients-", dir="/tmp")))
-        # Started by root, Postgres runs as nobody.
-        directory.chmod(0o711)
-        yield Servers(directory, cleanup)
+    with ExitStack() as cleanup:
+        workspace = Workspace(cleanup, "clients", parent="/tmp")
+        postgres = Postgres(workspace, "fsync=off", "max_replication_slots=100")
+        rabbitmq = RabbitMQ(workspace)
+        postgres.wait_until_ready()
+        rabbitmq.wait_until_ready()
+        yield postgres, rabbitmq
 
 
 @pytest.fixture
-def outbox(servers):
-    with contextlib.ExitStack() as cleanup:
-        directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="outbox-clients-")))
-        yield Outbox(servers, f"test_{next(numbers)}", directory, cleanup)
+def outbox(servers: tuple[Postgres, RabbitMQ]) -> Iterator[Outbox]:
+    with ExitStack() as cleanup:
+        yield Outbox(Workspace(cleanup, "clients"), *servers, f"test_{next(numbers)}")

@@ -3,12 +3,18 @@
 import json
 import re
 import time
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import pytest
 from cloudevents.core.bindings import rabbitmq
 
-from harness import HERE, NODE, RELAY
+from outbox import HERE, NODE, RELAY, Outbox
+
+# Properties by name, and the body.
+Message = tuple[dict[str, Any], bytes]
+Reader = Callable[[Outbox, str], Message]
 
 HEADERS = {
     "string": "café ☕",
@@ -25,18 +31,18 @@ HEADERS = {
 }
 
 
-def read_with_pika(outbox, queue):
+def read_with_pika(outbox: Outbox, queue: str) -> Message:
     [(properties, body)] = outbox.take(queue)
     return {name: value for name, value in vars(properties).items() if value is not None}, body
 
 
-def read_with_amqplib(outbox, queue):
-    message = json.loads(outbox.run(NODE, HERE / "read_one.cjs", outbox.servers.amqp_url, queue))
+def read_with_amqplib(outbox: Outbox, queue: str) -> Message:
+    message = json.loads(outbox.run(NODE, HERE / "read_one.cjs", outbox.rabbitmq.amqp_url, queue))
     properties = {re.sub("([A-Z])", r"_\1", name).lower(): value for name, value in message["properties"].items()}
     return properties, bytes.fromhex(message["body"])
 
 
-def typed(value):
+def typed(value: object) -> str:
     """JSON tells 1 from 1.0 and from True, which == does not."""
     return json.dumps(value, sort_keys=True, indent=1)
 
@@ -45,7 +51,7 @@ each_client = pytest.mark.parametrize("read", [read_with_pika, read_with_amqplib
 
 
 @each_client
-def test_a_client_reads_every_property_and_header_type(outbox, read):
+def test_a_client_reads_every_property_and_header_type(outbox: Outbox, read: Reader) -> None:
     outbox.psql("outbox.sql")
     outbox.execute("ALTER TABLE outbox_messages ADD aggregate_version bigint")
     queue, copied = outbox.queue(), outbox.queue("audit")
@@ -87,7 +93,7 @@ def test_a_client_reads_every_property_and_header_type(outbox, read):
 
 
 @each_client
-def test_a_client_reads_properties_from_columns_and_a_binary_body(outbox, read):
+def test_a_client_reads_properties_from_columns_and_a_binary_body(outbox: Outbox, read: Reader) -> None:
     outbox.psql("outbox.sql")
     outbox.execute(
         """ALTER TABLE outbox_messages ALTER payload_json TYPE bytea USING '',
@@ -110,7 +116,7 @@ def test_a_client_reads_properties_from_columns_and_a_binary_body(outbox, read):
     assert {name: properties.get(name) for name in expected} == expected
 
 
-def test_the_cloudevents_sdk_parses_a_message_and_its_replay(outbox):
+def test_the_cloudevents_sdk_parses_a_message_and_its_replay(outbox: Outbox) -> None:
     outbox.psql("outbox.sql")
     queue = outbox.queue()
     outbox.drain("--cloudevents")

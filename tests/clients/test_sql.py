@@ -1,16 +1,18 @@
 """The optional files in sql/. Each is run twice, since a migration may be."""
 
 import json
+from typing import Any
 
 import psycopg
 import pytest
 
-from harness import RELAY, wait_for
+from harness.process import wait_for
+from outbox import RELAY, Outbox
 
 ORDERS_TABLE = "CREATE TABLE orders (id bigint PRIMARY KEY, status text, total_cents bigint, card text)"
 
 
-def test_the_triggers_rows_are_delivered(outbox):
+def test_the_triggers_rows_are_delivered(outbox: Outbox) -> None:
     outbox.psql("outbox.sql", "trigger.sql", "trigger.sql")
     outbox.execute(ORDERS_TABLE)
     outbox.execute(
@@ -50,7 +52,7 @@ def test_the_triggers_rows_are_delivered(outbox):
         ("AFTER", "'order', 'placed', 'id', 'totl'", "names the column totl"),
     ],
 )
-def test_a_mistaken_trigger_fails_the_change(outbox, when, arguments, complaint):
+def test_a_mistaken_trigger_fails_the_change(outbox: Outbox, when: str, arguments: str, complaint: str) -> None:
     outbox.psql("outbox.sql", "trigger.sql")
     outbox.execute(ORDERS_TABLE)
     outbox.execute(
@@ -61,7 +63,7 @@ def test_a_mistaken_trigger_fails_the_change(outbox, when, arguments, complaint)
         outbox.execute("INSERT INTO orders VALUES (1)")
 
 
-def test_the_partitioned_table_has_the_standard_columns(outbox):
+def test_the_partitioned_table_has_the_standard_columns(outbox: Outbox) -> None:
     columns = """SELECT concat_ws(' ', column_name, data_type, character_maximum_length, is_nullable, column_default)
                  FROM information_schema.columns WHERE table_name = 'outbox_messages' ORDER BY ordinal_position"""
     outbox.psql("outbox.sql")
@@ -72,7 +74,7 @@ def test_the_partitioned_table_has_the_standard_columns(outbox):
     assert outbox.column(columns) == standard
 
 
-def test_the_partitioned_table_is_relayed_and_pruned_by_the_day(outbox):
+def test_the_partitioned_table_is_relayed_and_pruned_by_the_day(outbox: Outbox) -> None:
     outbox.psql("outbox_partitioned.sql", "outbox_partitioned.sql", "indexes.sql")
     queue = outbox.queue()
     outbox.drain()
@@ -86,10 +88,10 @@ def test_the_partitioned_table_is_relayed_and_pruned_by_the_day(outbox):
     [today] = outbox.column("SELECT 'outbox_messages_' || to_char(max(created_at), 'YYYYMMDD') FROM outbox_messages")
     assert outbox.column(homes) == ["outbox_messages_default", *made, today]
 
-    def prune(option):
+    def prune(option: str) -> Any:
         return json.loads(outbox.run(RELAY, "prune", "--older-than", "7d", "--json", option))
 
-    wait_for(lambda: prune("--dry-run")["spared_rows"] == 0)
+    wait_for(lambda: prune("--dry-run")["spared_rows"] == 0, "the old rows to count as delivered")
     pruned = prune("--yes")
 
     assert (pruned["partitions"], pruned["rows"]) == (["public.outbox_messages_20200102"], 1)
@@ -105,7 +107,7 @@ def test_the_partitioned_table_is_relayed_and_pruned_by_the_day(outbox):
         (["prune", "--older-than", "7d"], "outbox_messages_created_at"),
     ],
 )
-def test_a_command_uses_its_index(outbox, command, index):
+def test_a_command_uses_its_index(outbox: Outbox, command: list[str], index: str) -> None:
     outbox.psql("outbox.sql", "indexes.sql", "indexes.sql")
     outbox.execute(
         """INSERT INTO outbox_messages (aggregate_type, aggregate_id, event_type, payload_json)
@@ -119,10 +121,10 @@ def test_a_command_uses_its_index(outbox, command, index):
 
     outbox.run(RELAY, *command, "--dry-run")
 
-    assert wait_for(lambda: outbox.column(scans)[0] > 0)
+    assert wait_for(lambda: outbox.column(scans)[0] > 0, f"a scan of {index}")
 
 
-def test_the_inbox_tells_consumers_apart(outbox):
+def test_the_inbox_tells_consumers_apart(outbox: Outbox) -> None:
     outbox.psql("inbox.sql")
     record = "INSERT INTO processed_messages (consumer, message_id) VALUES (%s, '1') ON CONFLICT DO NOTHING"
 
@@ -131,7 +133,7 @@ def test_the_inbox_tells_consumers_apart(outbox):
     assert inserted == [1, 1, 0]
 
 
-def test_the_inbox_clean_up_keeps_recent_ids(outbox):
+def test_the_inbox_clean_up_keeps_recent_ids(outbox: Outbox) -> None:
     outbox.psql("inbox.sql", "inbox.sql")
     outbox.execute(
         """INSERT INTO processed_messages SELECT 'c', n, now() - interval '31 days' FROM generate_series(1, 12000) n;

@@ -3,11 +3,14 @@
 import asyncio
 import json
 from types import SimpleNamespace
+from typing import Any
 
 import rstream
 from rstream.superstream import HashRoutingMurmurStrategy
 
-from harness import HERE, NODE, PATIENCE_SECONDS, RELAY
+from harness.network import HOST
+from harness.process import PATIENCE_SECONDS
+from outbox import HERE, NODE, RELAY, Outbox
 
 SCALARS = {
     "string": "café ☕",
@@ -31,12 +34,12 @@ BODY = b'{"total": 12.50}'
 KEYS = [*(str(number) for number in range(1, 25)), "order-1001", "café", "注文", "0198c5f2-7b1e-7c3a-9d44-5e6f70819aab"]
 
 
-def read_with_rstream(outbox, streams, count):
+def read_with_rstream(outbox: Outbox, streams: list[str], count: int) -> list[tuple[str, Any]]:
     """The first messages of the streams together, each beside its stream's name."""
 
-    async def read():
-        arrived = asyncio.Queue()
-        consumer = rstream.Consumer("127.0.0.1", int(outbox.servers.stream_port), username="guest", password="guest")
+    async def read() -> list[tuple[str, Any]]:
+        arrived: asyncio.Queue[tuple[str, Any]] = asyncio.Queue()
+        consumer = rstream.Consumer(HOST, outbox.rabbitmq.stream_port, username="guest", password="guest")
         async with asyncio.timeout(PATIENCE_SECONDS), consumer:
             for stream in streams:
                 await consumer.subscribe(
@@ -49,12 +52,12 @@ def read_with_rstream(outbox, streams, count):
     return asyncio.run(read())
 
 
-def text(value):
+def text(value: object) -> object:
     """rstream leaves strings as bytes."""
     return value.decode() if isinstance(value, bytes) else value
 
 
-def stream_one_row(outbox):
+def stream_one_row(outbox: Outbox) -> str:
     outbox.psql("outbox.sql")
     outbox.drain(*outbox.stream_flags())
     message_id = outbox.insert(payload_json=BODY.decode(), headers_json=json.dumps(SCALARS | NESTED))
@@ -62,7 +65,7 @@ def stream_one_row(outbox):
     return message_id
 
 
-def test_rstream_reads_the_id_type_headers_and_body(outbox):
+def test_rstream_reads_the_id_type_headers_and_body(outbox: Outbox) -> None:
     message_id = stream_one_row(outbox)
 
     [(_, message)] = read_with_rstream(outbox, [outbox.name], 1)
@@ -78,7 +81,7 @@ def test_rstream_reads_the_id_type_headers_and_body(outbox):
     assert message.body == BODY
 
 
-def test_an_amqp_consumer_reads_the_id_type_headers_and_body(outbox):
+def test_an_amqp_consumer_reads_the_id_type_headers_and_body(outbox: Outbox) -> None:
     message_id = stream_one_row(outbox)
 
     outbox.channel.basic_qos(prefetch_count=1)
@@ -90,27 +93,28 @@ def test_an_amqp_consumer_reads_the_id_type_headers_and_body(outbox):
     assert delivery is not None
     assert properties.message_id == message_id
     # RabbitMQ 3.10 leaves this property out. The header event_type is there on every version.
-    assert properties.type == "order.paid" or (properties.type is None and outbox.servers.rabbitmq_version < (4, 0))
+    assert properties.type == "order.paid" or (properties.type is None and outbox.rabbitmq.version() < (4, 0))
     assert properties.content_type == "application/json"
     assert properties.correlation_id == "request-1"
     assert {name: properties.headers[name] for name in HEADERS} == HEADERS
     assert body == BODY
 
 
-async def rstream_partitions(partitions):
-    async def as_is(value):
+async def rstream_partitions(partitions: list[str]) -> dict[str, str]:
+    async def as_is(value: Any) -> Any:
         return value
 
-    strategy, metadata = HashRoutingMurmurStrategy(as_is), SimpleNamespace(partitions=lambda: as_is(partitions))
+    strategy: Any = HashRoutingMurmurStrategy(as_is)
+    metadata: Any = SimpleNamespace(partitions=lambda: as_is(partitions))
     return {key: (await strategy.route(key, metadata))[0] for key in KEYS}
 
 
-def test_an_aggregate_goes_to_the_partition_that_the_javascript_client_picks(outbox):
+def test_an_aggregate_goes_to_the_partition_that_the_javascript_client_picks(outbox: Outbox) -> None:
     outbox.psql("outbox.sql")
     flags = [*outbox.stream_flags(), "--partitions", "3"]
-    if outbox.servers.rabbitmq_version < (3, 13):
-        assert "add_super_stream" in outbox.run(RELAY, "--exit-when-drained", *flags, succeeds=False)
-        outbox.run(*outbox.servers.rabbitmq_streams("add_super_stream", outbox.name, "--partitions", "3"))
+    if outbox.rabbitmq.version() < (3, 13):
+        assert "add_super_stream" in outbox.refusal(RELAY, "--exit-when-drained", *flags)
+        outbox.rabbitmq_streams("add_super_stream", outbox.name, "--partitions", "3")
     outbox.drain(*flags)
     for key in KEYS:
         outbox.insert(aggregate_id=key)

@@ -1,0 +1,1 @@
+"""The checks behind scripts/check-deploy, which installs the tools and puts them on PATH."""
