@@ -7,6 +7,7 @@ use super::{
     assignment::{Roles, named, no_column},
     expression::Expression,
     failure::{Failure, Result},
+    json_path::Spelling,
     mapping::SourceTable,
     role::{Column, Role, same_name},
     template::{self, Part},
@@ -79,6 +80,7 @@ impl Scope<'_> {
         }
         let (input, form) = match name.split_once('.').filter(|_| !is_column) {
             None => (self.input(name)?, Form::Plain),
+            Some(("source", part @ ("schema" | "table"))) => (Input::Source, Form::Path(part.into())),
             Some((root, path)) => {
                 let input = self.document(root)?;
                 let form = if self.is_headers(&input) { Form::Header(path.into()) } else { Form::Path(path.into()) };
@@ -89,14 +91,17 @@ impl Scope<'_> {
     }
 
     fn expression(&mut self, text: &str) -> Result<Field> {
-        let expression = Expression::compile(text)?;
+        let mut expression = Expression::compile(text)?;
         let mut inputs = Vec::new();
-        for variable in expression.variables() {
+        for variable in &mut expression.variables {
             let input = match variable.name.as_str() {
                 "source" if text.contains("source.schema") || text.contains("source.table") => Input::Source,
                 name if variable.is_document => self.document(name)?,
                 name => self.input(name)?,
             };
+            if self.is_headers(&input) {
+                variable.spelling = Spelling::Any;
+            }
             inputs.push(self.register(input));
         }
         Ok(Field { name: text.into(), inputs, form: Form::Expression(Arc::new(expression)) })

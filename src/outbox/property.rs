@@ -16,7 +16,8 @@ const MAX_EXPIRATION_MS: u64 = 315_360_000_000;
 
 /// A value that its property cannot hold travels as a header, so that the row is still delivered whole.
 pub fn set(message: &mut Message, role: Role, value: Value) -> Result<(), Problem> {
-    let Some(text) = text_of(value)?.filter(|text| !text.trim().is_empty()) else { return Ok(()) };
+    let text = if role == Role::Expiration { duration_text(value)? } else { value.into_text()?.map(Text::from) };
+    let Some(text) = text.filter(|text| !text.trim().is_empty()) else { return Ok(()) };
     if !try_set(message, role, &text) {
         message.own_headers.push((format_compact!("outbox_{role}"), Header::Text(text)));
     }
@@ -30,12 +31,12 @@ pub fn fits(role: Role, text: &str) -> bool {
 
 /// The number of milliseconds that the delayed-message exchange expects.
 pub fn delay(value: Value) -> Result<Option<Header>, Problem> {
-    let Some(text) = text_of(value)? else { return Ok(None) };
+    let Some(text) = duration_text(value)? else { return Ok(None) };
     let delay = milliseconds(&text).ok_or("is neither a number of milliseconds nor an interval")?;
     Ok(Some(Header::Integer(delay)))
 }
 
-fn text_of(value: Value) -> Result<Option<Text>, Problem> {
+fn duration_text(value: Value) -> Result<Option<Text>, Problem> {
     match value {
         Value::Interval(interval) => Ok(Some(format_compact!("{}", interval.milliseconds()))),
         other => Ok(other.into_text()?.map(Text::from)),

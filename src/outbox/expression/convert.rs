@@ -14,7 +14,7 @@ use crate::outbox::{
 
 /// A valid JSON object or array, or a number that an integer would not spell the same way.
 #[derive(Debug)]
-struct Verbatim(String);
+struct Verbatim(String, Spelling);
 
 impl Object for Verbatim {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
@@ -26,14 +26,14 @@ impl Object for Verbatim {
     }
 
     fn get_value(self: &Arc<Self>, key: &Operand) -> Option<Operand> {
-        from_json(Level::parse(&self.0).ok()?.get(&key.to_string(), Spelling::Exact)?).ok()
+        from_json(Level::parse(&self.0).ok()?.get(&key.to_string(), self.1)?, self.1).ok()
     }
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {
         match Level::parse(&self.0) {
             Ok(Level::Object(fields)) => Enumerator::Values(fields.keys().map(|key| key.as_str().into()).collect()),
             Ok(Level::Array(items)) => {
-                Enumerator::Values(items.iter().map(|item| from_json(item.get()).unwrap_or_default()).collect())
+                Enumerator::Values(items.iter().map(|item| from_json(item.get(), self.1).unwrap_or_default()).collect())
             }
             _ => Enumerator::NonEnumerable,
         }
@@ -61,9 +61,9 @@ impl Object for Binary {
     }
 }
 
-fn from_json(json: &str) -> Result<Operand, Problem> {
+fn from_json(json: &str, spelling: Spelling) -> Result<Operand, Problem> {
     match Value::from_json(json)? {
-        Value::Json(json) => Ok(Operand::from_object(Verbatim(json.into_owned()))),
+        Value::Json(json) => Ok(Operand::from_object(Verbatim(json.into_owned(), spelling))),
         scalar => to_operand(scalar),
     }
 }
@@ -75,10 +75,10 @@ pub fn to_operand(value: Value) -> Result<Operand, Problem> {
         Value::Bool(flag) => flag.into(),
         Value::Number(digits) => match digits.parse::<i64>() {
             Ok(integer) if integer.to_string() == digits => integer.into(),
-            _ => Operand::from_object(Verbatim(digits.into_owned())),
+            _ => Operand::from_object(Verbatim(digits.into_owned(), Spelling::Exact)),
         },
         Value::Text(text) => text.as_ref().into(),
-        Value::Json(json) => from_json(&json)?,
+        Value::Json(json) => from_json(&json, Spelling::Exact)?,
         Value::Bytes(bytes) if str::from_utf8(&bytes).is_ok() => Operand::from_bytes(bytes),
         Value::Bytes(bytes) => Operand::from_object(Binary(bytes)),
         Value::Interval(interval) => interval.to_string().into(),
@@ -86,11 +86,11 @@ pub fn to_operand(value: Value) -> Result<Operand, Problem> {
 }
 
 /// The JSON that the value holds. A NULL holds an empty object, in which every key is missing.
-pub fn to_document(value: Value) -> Result<Operand, Problem> {
+pub fn to_document(value: Value, spelling: Spelling) -> Result<Operand, Problem> {
     let source = value.into_source()?;
     let json = source.as_deref().map(json_path::trim).filter(|json| *json != "null").unwrap_or("{}");
     Level::parse(json)?;
-    from_json(json)
+    from_json(json, spelling)
 }
 
 pub fn to_value(operand: &Operand) -> Result<Value<'static>, Problem> {
@@ -111,7 +111,7 @@ pub fn to_value(operand: &Operand) -> Result<Value<'static>, Problem> {
 
 pub fn to_json(operand: &Operand) -> Result<String, Problem> {
     const NO_JSON_FORM: Problem = "has no form in JSON";
-    if let Some(Verbatim(json)) = operand.downcast_object_ref() {
+    if let Some(Verbatim(json, _)) = operand.downcast_object_ref() {
         return Ok(json.clone());
     }
     let quoted = |text: &str| serde_json::Value::from(text).to_string();

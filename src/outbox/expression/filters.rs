@@ -9,7 +9,10 @@ use base64::{
 use minijinja::{Environment, Error, ErrorKind, Value as Operand};
 
 use super::convert;
-use crate::outbox::value::{NULL, Problem, Value};
+use crate::outbox::{
+    json_path::Spelling,
+    value::{NULL, Problem, Value},
+};
 
 type Filter = fn(&Operand) -> Result<Operand, Problem>;
 
@@ -19,7 +22,7 @@ const FILTERS: [(&str, Filter); 6] = [
     ("hex", |operand| Ok(hex::encode(bytes(operand)?).into())),
     // MiniJinja's own would replace what is not UTF-8.
     ("string", |operand| Ok(text(operand)?.into())),
-    ("fromjson", |operand| convert::to_document(Value::Text(text(operand)?.into()))),
+    ("fromjson", |operand| convert::to_document(Value::Text(text(operand)?.into()), Spelling::Exact)),
     ("tojson", |operand| Ok(convert::to_json(operand)?.into())),
 ];
 

@@ -9,6 +9,7 @@ use minijinja::{Environment, ErrorKind, UndefinedBehavior, Value as Operand};
 
 use super::{
     failure::{Failure, Result},
+    json_path::Spelling,
     value::{Problem, Value},
 };
 
@@ -27,7 +28,7 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
 pub struct Expression {
     compiled: minijinja::Expression<'static, 'static>,
     /// In the order in which they are first written.
-    variables: Vec<Variable>,
+    pub variables: Vec<Variable>,
 }
 
 #[derive(Debug)]
@@ -35,6 +36,8 @@ pub struct Variable {
     pub name: String,
     /// A path leads into it, so its text is read as JSON.
     pub is_document: bool,
+    /// How the keys of that path are matched.
+    pub spelling: Spelling,
 }
 
 impl Expression {
@@ -62,7 +65,7 @@ impl Expression {
                 continue;
             }
             let is_document = uses(&code, &name).any(|(_, after)| after.starts_with('.') || after.starts_with("['"));
-            variables.push(Variable { name, is_document });
+            variables.push(Variable { name, is_document, spelling: Spelling::Exact });
         }
         variables.sort_by_key(|variable| uses(&code, &variable.name).next().map(|(at, _)| at));
 
@@ -77,15 +80,15 @@ impl Expression {
         Ok(Self { compiled, variables })
     }
 
-    pub fn variables(&self) -> &[Variable] {
-        &self.variables
-    }
-
     /// Takes one value for each variable.
     pub fn evaluate(&self, values: Vec<Value>) -> std::result::Result<Value<'static>, Problem> {
         let mut context = Vec::with_capacity(values.len());
         for (variable, value) in self.variables.iter().zip(values) {
-            let operand = if variable.is_document { convert::to_document(value)? } else { convert::to_operand(value)? };
+            let operand = if variable.is_document {
+                convert::to_document(value, variable.spelling)?
+            } else {
+                convert::to_operand(value)?
+            };
             context.push((variable.name.as_str(), operand));
         }
         match self.compiled.eval(Operand::from_pairs(context)) {

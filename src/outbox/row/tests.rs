@@ -95,6 +95,9 @@ fn templates_follow_paths_cut_strings_and_decode_base64() {
         ("{doc.binary | b64decode | hex}", "ff"),
         ("{(doc.inner | fromjson).k}", "1.0"),
         ("{doc.count * 1000}", "2000"),
+        ("{doc.order.total | string | float * 2}", "25.0"),
+        ("{'high' if doc.count > 1 else 'low'}", "high"),
+        ("{(address | split('/'))[2]}", "mq"),
         ("{address | split('?') | first | split('/') | last}", "Contracts:Paid"),
         ("{address | substring(0, 8)}/{address | substring(-4)}/{address | substring(99)}", "rabbitmq/true/"),
         ("{nothing | default('x')}{doc.absent or 'y'}{nothing.key | default('z')}", "xyz"),
@@ -251,7 +254,15 @@ fn a_row_that_matches_any_skip_when_is_left_out_even_if_it_is_malformed() {
         assert!(message.row.is_some());
         message.is_left_out
     };
-    for mark in ["internal=TRUE", "Internal=t", "amount=10.5", "queue=failed", "queue", "payload.kind=test"] {
+    for mark in [
+        "internal=TRUE",
+        "Internal=t",
+        "amount=10.5",
+        "queue=failed",
+        "queue",
+        "payload.kind=test",
+        "source.schema=tenant_7",
+    ] {
         assert!(left_out(mark), "{mark}");
     }
     for mark in ["internal=false", "amount=105", "queue=Failed", "region", "region=", "payload.other"] {
@@ -275,6 +286,30 @@ fn available_at_schedules_a_row_unless_it_is_unmapped_or_holds_no_time() {
     assert_eq!(scheduled(&[], Kind::Text, tomorrow), None);
     assert_eq!(scheduled(&["column available_at="], Kind::Time, tomorrow), None);
     assert_eq!(scheduled(&["skip-when id=1"], Kind::Time, tomorrow), None);
+}
+
+/// The argument of a flag in docs/recipes.md.
+fn documented(start: &str) -> String {
+    let page = include_str!("../../../docs/recipes.md");
+    let mut words = page.split("```").skip(1).step_by(2).flat_map(|command| shell_words::split(command).unwrap());
+    words.find(|word| word.starts_with(start)).unwrap()
+}
+
+#[test]
+fn the_recipes_schedule_caps_delayed_rows_and_skip_moduliths_other_listeners() {
+    let scheduled = |delay: &str| {
+        let headers = format!(r#"{{"cap-senttime": "01/31/2030 13:00:00"{delay}}}"#);
+        let flag = format!("set {}", documented("available_at="));
+        let message = message(&[&flag], &[ID, PAYLOAD, cell("headers", Kind::Text, &headers)]);
+        assert_eq!(message.defect, None);
+        message.scheduled_for.map(|time| jiff::Timestamp::from_microsecond(time).unwrap().to_string())
+    };
+    assert_eq!(scheduled(r#", "cap-delaytime": "01:00:00""#).unwrap(), "2030-01-31T12:00:00Z");
+    assert_eq!(scheduled(""), None);
+
+    let flag = format!("skip-when {}", documented("(listener_id"));
+    let left_out = |listener| message(&[&flag], &[ID, PAYLOAD, cell("listener_id", Kind::Text, listener)]).is_left_out;
+    assert_eq!(["rabbitmq", "com.example.Inventory.on()"].map(left_out), [false, true]);
 }
 
 #[test]
