@@ -1,4 +1,4 @@
-//! The commands in docs/recipes.md, on each library's table, from the table and from the WAL, into a queue and a stream.
+//! The commands in docs/recipes.md, on each library's table: from the table and the WAL, into a queue and a stream.
 
 use std::{
     fs,
@@ -126,9 +126,9 @@ fn masstransits_messages_go_to_the_exchange_in_their_address() {
 fn caps_value_and_headers_come_out_of_its_envelope() {
     Recipe {
         slot: "cap",
-        table: r#"CREATE SCHEMA cap; CREATE TABLE cap.published ("Id" bigint PRIMARY KEY, "Version" varchar(20) NOT NULL,
-            "Name" varchar(200) NOT NULL, "Content" text, "Retries" int NOT NULL, "Added" timestamp NOT NULL,
-            "ExpiresAt" timestamp, "StatusName" varchar(50) NOT NULL)"#,
+        table: r#"CREATE SCHEMA cap; CREATE TABLE cap.published ("Id" bigint PRIMARY KEY,
+            "Version" varchar(20) NOT NULL, "Name" varchar(200) NOT NULL, "Content" text, "Retries" int NOT NULL,
+            "Added" timestamp NOT NULL, "ExpiresAt" timestamp, "StatusName" varchar(50) NOT NULL)"#,
         row: r#"INSERT INTO cap.published VALUES (190000000000000000$, 'v1', 'payment.captured',
                 '{"Headers":{"cap-msg-id":"190000000000000000$","cap-msg-name":"payment.captured",'
                 '"cap-senttime":"01/31/2020 12:00:00","cap-delaytime":"00:00:05"},'

@@ -9,7 +9,8 @@ use crate::support::{
 };
 
 /// The roles whose value is a name, or is carried as a header.
-const NAMES: &str = "aggregate_type aggregate_id event_type event_version aggregate_version correlation_id content_type content_encoding reply_to";
+const NAMES: &str = "aggregate_type aggregate_id event_type event_version aggregate_version correlation_id \
+    content_type content_encoding reply_to";
 const OTHER_ROLES: &str = "id payload headers priority expiration created_at available_at published_at";
 /// What text and numbers can play, besides the names.
 const ANY: &str = "id payload headers priority expiration";
@@ -302,4 +303,22 @@ fn a_huge_array_of_headers_is_refused_without_being_built() {
     scene.hold(&id(1));
     scene.run(&["held", "retry", &id(1), "--headers", r#"{"k": 1}"#, "--yes"]);
     assert_eq!(scene.take(1)[0].headers()["k"], 1);
+}
+
+#[test]
+fn a_row_whose_text_is_not_utf8_is_refused_by_its_id_and_column_and_the_rest_go_on() {
+    let mut pg = Postgres::start(&[]);
+    pg.run("CREATE DATABASE legacy ENCODING 'SQL_ASCII' TEMPLATE template0");
+    pg.switch_to("legacy");
+    let scene = Scene::on(pg, Rabbit::shared(), "classic");
+    let relay = scene.relay(&["--on-failure", "hold-aggregate"]);
+    scene.insert_with(1..=1, &[("aggregate_id", r"E'caf\351'")]);
+    scene.insert_with(2..=2, &[("payload_json", r"to_jsonb(E'caf\351'::text)")]);
+    scene.insert(3..=3);
+    scene.expect_once([3]);
+    for (number, column) in [(1, "aggregate_id"), (2, "payload_json")] {
+        let cause = format!("{column}, which is not valid UTF-8");
+        relay.wait_for_log(&cause);
+        assert!(relay.log().lines().any(|line| line.contains(&cause) && line.contains(&id(number))));
+    }
 }
