@@ -1,11 +1,14 @@
 -- An outbox with no table, for a relay started with --message-prefix outbox.
 --
 -- Any role may call pg_logical_emit_message by default, and so could publish as your service.
--- The relay refuses this mode until that is revoked. Run this file as a superuser.
+-- The relay refuses this mode until that is revoked. Run this file as a superuser. Managed Postgres lets
+-- nobody revoke it; there the file warns, and --allow-public-emit accepts the risk.
 DO $$ DECLARE emit regprocedure; BEGIN
     FOR emit IN SELECT oid FROM pg_proc WHERE proname = 'pg_logical_emit_message' AND pronamespace = 'pg_catalog'::regnamespace LOOP
         EXECUTE format('REVOKE EXECUTE ON FUNCTION %s FROM PUBLIC', emit);
     END LOOP;
+EXCEPTION WHEN insufficient_privilege THEN
+    RAISE WARNING 'this role cannot revoke pg_logical_emit_message from PUBLIC';
 END $$;
 
 -- The payload is json, not jsonb, so that its bytes reach the consumer as they were written.

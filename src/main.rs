@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    outbox_cdc::cli::main()
+    outbox_cdc::main()
 }

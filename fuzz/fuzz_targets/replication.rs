@@ -3,7 +3,7 @@
 #![no_main]
 
 use bytes::BytesMut;
-use outbox_cdc::postgres::{
+use outbox_cdc::decoding::{
     framing::{self, Frame},
     pgoutput,
 };

@@ -13,6 +13,7 @@ mod slot;
 mod status;
 mod target;
 mod time;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -33,18 +34,18 @@ struct Cli {
     #[command(flatten)]
     global: Global,
     #[command(flatten)]
-    run: run::Args,
+    run: flags::Relay,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Run the relay. This is what happens without a command
-    Run(run::Args),
+    Run(flags::Relay),
     /// Create the table if it is missing, the publication and the slot
     Init(init::Args),
     /// Check Postgres and RabbitMQ without changing either, and print the fix for each finding
     Doctor(doctor::Args),
-    /// Show where the slot is, what waits, and what blocks delivery
+    /// Show where the slot is, what waits, and what blocks delivery. Without --slot, list the slots
     Status(status::Args),
     /// Look into the slot, or change it
     #[command(subcommand)]
@@ -52,9 +53,11 @@ enum Command {
     /// Manage messages that were set aside
     #[command(subcommand)]
     Held(held::Command),
+    /// Check that each row of the table was delivered, and list those that were missed
+    Verify(verify::Args),
     /// Send rows from the table again, with their original ids
     Replay(replay::Args),
-    /// Delete old rows that are surely delivered
+    /// Delete old rows that have been delivered
     Prune(prune::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
@@ -91,6 +94,7 @@ async fn dispatch(global: &Global, command: Command) -> Result<()> {
         Command::Status(args) => status::run(global, args).await,
         Command::Slot(command) => slot::run(global, command).await,
         Command::Held(command) => held::run(global, command).await,
+        Command::Verify(args) => verify::run(global, args).await,
         Command::Replay(args) => replay::run(global, args).await,
         Command::Prune(args) => prune::run(global, args).await,
         Command::Completions { shell } => {
@@ -116,7 +120,7 @@ fn parse() -> std::result::Result<Cli, clap::Error> {
         return Err(command
             .error(ErrorKind::ArgumentConflict, format!("{flag} goes after the command `{name}`, not before it")));
     }
-    if cli.global.slot.is_none() && !matches!(cli.command, Some(Command::Completions { .. })) {
+    if cli.global.slot.is_none() && !matches!(cli.command, Some(Command::Completions { .. } | Command::Status(_))) {
         return Err(command.error(
             ErrorKind::MissingRequiredArgument,
             "name the slot, as in --slot orders_outbox, or set OUTBOX_CDC_SLOT",

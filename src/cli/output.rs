@@ -77,7 +77,7 @@ impl Consent {
 
 /// Adds `--slot` to the commands that a remedy quotes, so that they can be pasted.
 pub fn for_slot(remedy: &str, slot: &str) -> String {
-    let complete = |part: &str| match part.starts_with("outbox-cdc ") && !part.contains("--slot") {
+    let complete = |part: &str| match part.starts_with("outbox-cdc ") && !part.contains("--slot") && !slot.is_empty() {
         true => format!("{part} --slot {slot}"),
         false => part.to_owned(),
     };
@@ -91,7 +91,9 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
         table.set_header(header);
     }
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     table.trim_fmt()
 }
 
@@ -128,9 +130,14 @@ pub fn count(number: u64, noun: &str) -> String {
     format!("{} {noun}{}", indicatif::HumanCount(number), if number == 1 { "" } else { "s" })
 }
 
+pub fn instant(microseconds: i64) -> jiff::Timestamp {
+    jiff::Timestamp::from_microsecond(microseconds).unwrap_or(jiff::Timestamp::MAX)
+}
+
 pub fn describe(message: &Message, size: usize) -> Value {
     json!({
         "id": message.id,
+        "table": message.row.as_ref().map(|row| &row.table),
         "type": message.event_type,
         "aggregate_type": message.aggregate_type,
         "aggregate_id": message.aggregate_id,

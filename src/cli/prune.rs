@@ -16,8 +16,8 @@ use crate::{
         printable,
     },
     postgres::{
-        prune::{Plan, Pruned, Scope},
-        state,
+        prune::{Plan, Pruned, Request},
+        state, sweep,
     },
 };
 
@@ -29,7 +29,7 @@ pub struct Args {
     /// Detach expired partitions for archiving, and delete nothing
     #[arg(long)]
     detach: bool,
-    /// Also rows that the slot never carried: older than it, skipped, or attached with a partition
+    /// Also rows that did not pass through the slot: older than it, skipped, or attached with a partition
     #[arg(long)]
     include_unproven: bool,
     #[command(flatten)]
@@ -39,77 +39,76 @@ pub struct Args {
 }
 
 pub async fn run(global: &Global, args: Args) -> Result<()> {
-    let target = Target::known(global).await?;
-    let (sql, outbox) = (&target.sql, target.outbox(&args.outbox).await?);
-    outbox.check_readable(sql, &target.server.settings.user).await?;
+    let target = Target::with_receipts(global, &args.outbox).await?;
+    let (sql, narrowed) = (&target.sql, target.narrowed(&args.outbox).await?);
+    let tables = narrowed.tables();
+    target.check_readable(&tables).await?;
     let before = TypedTime::Ago(args.older_than).resolve(sql).await?;
-    let plan = Plan::make(
-        sql,
-        &outbox,
-        Scope { before: before.instant, include_unproven: args.include_unproven, detach: args.detach },
-    )
-    .await?;
-    let (would, spared) = output::busy("counting rows", plan.preview(sql)).await?;
-
-    let list = |pruned: &Pruned| {
-        let partitions = format!(
-            "{} ({})",
-            output::count(pruned.partitions.len() as u64, "partition"),
-            pruned.partitions.join(", ")
-        );
-        let partitions = format!("{} {partitions}", if args.detach { "detach" } else { "drop" });
-        let rows = format!("delete {}", output::count(pruned.rows, "row"));
-        printable(&if pruned.partitions.is_empty() {
-            rows
-        } else if pruned.rows == 0 {
-            partitions
-        } else {
-            format!("{partitions} and {rows}")
-        })
-    };
-    let mut text = format!(
-        "Pruning {} of rows created before {before} would {}.",
-        printable(&outbox.table.qualified),
-        list(&would)
-    );
-    if spared > 0 {
-        text +=
-            &format!("\nSpared: {} that may be undelivered, or held or failed.", output::count(spared, "older row"));
-        if !args.include_unproven {
-            text += "\nAny that the slot never carried go with --include-unproven.";
+    let request = Request { before: before.instant, include_unproven: args.include_unproven, detach: args.detach };
+    let spinner = output::progress(None, "counting rows");
+    let carry_out = async |plan: &Plan<'_>| {
+        drop(spinner);
+        let report = |pruned: &Pruned| {
+            json!({
+                "slot": &**target.name, "table": narrowed.label(), "before": before.instant, "rows": pruned.rows,
+                "partitions": pruned.partitions, "detached": args.detach, "include_unproven": args.include_unproven,
+                "spared_rows": plan.spared, "obstacles": plan.obstacles,
+            })
+        };
+        let text = describe(plan, &format!("{} of rows created before {before}", narrowed.label()), &args);
+        if plan.would.rows == 0 && plan.would.partitions.is_empty() {
+            args.consent.format.report(&report(&plan.would), text);
+            return Ok(None);
         }
-    }
-    text.extend(plan.obstacles.iter().map(|obstacle| format!("\nNothing can go while {obstacle}.")));
-    let report = |pruned: &Pruned| {
-        json!({
-            "slot": &**target.name, "table": outbox.table.qualified, "before": before.instant, "rows": pruned.rows,
-            "partitions": pruned.partitions, "detached": args.detach, "include_unproven": args.include_unproven,
-            "spared_rows": spared, "obstacles": plan.obstacles,
-        })
+        if !args.consent.ask(&report(&plan.would), &text, "Prune?")? {
+            return Ok(None);
+        }
+        target.record_action("prune", &report(&plan.would)).await?;
+        let bar = output::progress(Some(plan.would.rows), "pruning");
+        let pruned = plan.run(|rows| bar.inc(rows)).await?;
+        Ok(Some((report(&pruned), pruned)))
     };
-    if would.rows == 0 && would.partitions.is_empty() {
-        args.consent.format.report(&report(&would), text);
-        return Ok(());
-    }
-    if !args.consent.ask(&report(&would), &text, "Prune?")? {
-        return Ok(());
-    }
-
-    target.record_action("prune", &report(&would)).await?;
-    let bar = output::progress(Some(would.rows), "pruning");
-    let pruned = plan.run(sql, |rows| bar.inc(rows)).await?;
-    drop(bar);
+    let done = Plan::make(&target.server, sql, &narrowed.outbox, &tables, request, carry_out).await?;
+    let Some((json, pruned)) = done else { return Ok(()) };
+    output::busy("removing their receipts", sweep::run(sql, target.name, &tables, true)).await?;
     state::tidy(sql).await?;
-    let partitions = output::count(pruned.partitions.len() as u64, "partition");
+
     let done = format!(
-        "Deleted {} and {} {partitions}.",
+        "Deleted {} and {} {}.",
         output::count(pruned.rows, "row"),
-        if args.detach { "detached" } else { "dropped" }
+        if args.detach { "detached" } else { "dropped" },
+        output::count(pruned.partitions.len() as u64, "partition")
     );
-    args.consent.format.report(&report(&pruned), done);
+    args.consent.format.report(&json, done);
     if pruned.busy_partitions.is_empty() {
         return Ok(());
     }
     let cause = format!("long transactions kept the table locked, so {} stayed", pruned.busy_partitions.join(", "));
     Err(Failure::operator(cause, "run this again"))
+}
+
+fn describe(plan: &Plan<'_>, subject: &str, args: &Args) -> String {
+    let Pruned { rows, partitions, .. } = &plan.would;
+    let mut steps = Vec::new();
+    if !partitions.is_empty() {
+        let (verb, count) =
+            (if args.detach { "detach" } else { "drop" }, output::count(partitions.len() as u64, "partition"));
+        steps.push(format!("{verb} {count} ({})", partitions.join(", ")));
+    }
+    if *rows > 0 || partitions.is_empty() {
+        steps.push(format!("delete {}", output::count(*rows, "row")));
+    }
+    let mut text = printable(&format!("Pruning {subject} would {}.", steps.join(" and ")));
+    if plan.spared > 0 {
+        let spared = output::count(plan.spared, "older row");
+        text +=
+            &format!("\nSpared: {spared} not confirmed as delivered. `outbox-cdc verify` says what became of them.");
+        if !args.include_unproven {
+            text += "\nAny that did not pass through the slot can be deleted with --include-unproven.";
+        }
+    }
+    for obstacle in &plan.obstacles {
+        text += &format!("\nNothing can be deleted while {obstacle}.");
+    }
+    text
 }

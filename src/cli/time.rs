@@ -60,7 +60,7 @@ impl TypedTime {
         };
         let query = "SELECT t, format('%s (%s)', date_trunc('second', t), current_setting('TimeZone')) \
                      FROM CAST($1::text AS timestamptz) t";
-        let row = sql.query_one(query, &[&text]).await.map_err(Failure::from);
+        let row = sql.row(query, &[&text]).await;
         let row = row.map_err(|failure| if failure.is_transient() { failure } else { failure.needs(FORMS) })?;
         let instant = Timestamp::try_from(row.try_get::<_, std::time::SystemTime>(0)?)
             .map_err(|error| Failure::operator(error, FORMS))?;

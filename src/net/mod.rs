@@ -17,9 +17,6 @@ use crate::outbox::failure::{Failure, Result};
 /// How long a server has to answer something that takes it no real work.
 pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How long a small write may take, which can wait for a lock, a disk or a standby.
-pub const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
-
 const LOCAL_BUFFER_BYTES: u32 = 48 * 1024;
 /// Loopback's own segments can outgrow so small a window, and then one moves only every 200 ms, by a timer.
 const LOCAL_SEGMENT_BYTES: u32 = 16 * 1024;

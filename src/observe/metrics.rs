@@ -9,7 +9,10 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::{outbox::refusal::Reason, relay::progress::Progress};
+use crate::{
+    outbox::refusal::Reason,
+    relay::progress::{Progress, Trouble},
+};
 
 pub struct Metrics(Registry);
 
@@ -31,6 +34,11 @@ impl Metrics {
             "messages_allowed_unroutable",
             "Messages that no queue took, as --allow-unroutable permits",
             allowed,
+        );
+        registry.register(
+            "messages_skipped",
+            "Rows that were left out, as --skip-when says",
+            progress.left_out.clone(),
         );
         registry.register(
             "commit_to_ack_seconds",
@@ -68,11 +76,25 @@ impl Collector for AtScrape {
             ("in_flight_messages", "Messages sent and not yet answered.", now.in_flight as f64),
             (
                 "pending_messages",
-                "Messages read or owed, and not yet settled. A lower bound.",
+                "Messages that are known to be waiting. A lower bound.",
                 now.backfill_left.max(now.in_window as u64) as f64,
             ),
             ("held_messages", "Messages set aside and still being retried.", now.held.held as f64),
             ("failed_messages", "Held messages that are out of attempts.", now.held.failed as f64),
+            ("scheduled_messages", "Messages that are stored until their available_at.", now.held.scheduled as f64),
+            (
+                "slowed_by_aggregate_order",
+                "1 while keeping each aggregate's order makes the relay fall behind. The remedies are \
+                 --max-in-flight-per-aggregate, --on-failure hold-aggregate and --stream.",
+                f64::from(now.has(Trouble::Slowdown)),
+            ),
+            (
+                "confirms_withheld",
+                "1 while the slot is not moved, because synchronous_standby_names matches the relay.",
+                f64::from(now.has(Trouble::CountsAsStandby)),
+            ),
+            ("tables", "Tables that are being relayed.", now.tables as f64),
+            ("waiting_tables", "New tables that match --table and cannot be relayed yet.", now.waiting_tables as f64),
             ("oldest_pending_age_seconds", "Age of the oldest undelivered message that is not held.", age),
             ("slot_lag_bytes", "WAL that the slot has not confirmed.", now.lag_bytes as f64),
             ("slot_retained_wal_bytes", "WAL that Postgres keeps for the slot.", now.retained_bytes as f64),
@@ -85,7 +107,7 @@ impl Collector for AtScrape {
         for (name, help, value) in gauges {
             ConstGauge::new(value).encode(encoder.encode_descriptor(name, help, None, MetricType::Gauge)?)?;
         }
-        let links = [("postgres", now.postgres_up), ("broker", now.broker_up)]
+        let links = [("postgres", now.postgres_up && !now.store_down), ("broker", now.broker_up)]
             .map(|(link, up)| (link, ConstGauge::new(i64::from(up))));
         family(&mut encoder, ("link_up", "Whether the link is connected."), "link", &links)?;
         let reconnects =

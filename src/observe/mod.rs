@@ -57,7 +57,7 @@ fn answer(request: &Request<Incoming>, metrics: &Metrics, progress: &Progress) -
 
 /// A standby is ready, or a rolling deployment would wait for ever for the new pod to become the active one.
 fn readiness(now: &Snapshot) -> (StatusCode, String) {
-    let (status, state) = match (now.postgres_up, now.active, now.broker_up) {
+    let (status, state) = match (now.postgres_up && !now.store_down, now.active, now.broker_up) {
         (false, ..) => (StatusCode::SERVICE_UNAVAILABLE, "not connected to Postgres"),
         (true, false, _) => (StatusCode::OK, "standby"),
         (true, true, false) => (StatusCode::SERVICE_UNAVAILABLE, "not connected to the broker"),

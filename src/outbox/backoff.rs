@@ -9,6 +9,11 @@ pub fn waiting(failures: u32) -> Duration {
     pause(failures, Duration::from_millis(50), Duration::from_secs(5))
 }
 
+/// The same for a cause that can end at any moment without notice, as a full queue does: under a second.
+pub fn brief(failures: u32) -> Duration {
+    pause(failures, Duration::from_millis(25), Duration::from_millis(800))
+}
+
 /// The pause before the next attempt at a held message: at most ten minutes.
 pub fn held(failures: u32) -> Duration {
     pause(failures, Duration::from_secs(1), Duration::from_secs(600))

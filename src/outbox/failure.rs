@@ -14,6 +14,8 @@ pub enum Failure {
     Contention(Report),
     /// The server has no connection or WAL sender to spare. Time alone may cure it.
     Overloaded(Report),
+    /// Another process has taken over the slot. This one starts again, as a standby if need be.
+    Superseded(Report),
     /// The server has no replication slot to spare.
     NoFreeSlot(Report),
     /// The password or the token was not accepted. A relay that has been running tries again, since it may be
@@ -21,8 +23,12 @@ pub enum Failure {
     LoginRefused(Report),
     /// The two ends could not agree on encryption or on a way to log in.
     Handshake(Report),
+    /// A connection pooler is in between, and would not pass on the session's settings.
+    Pooler(Report),
     /// The role may not do this.
     Denied(Report),
+    /// The outbox table does not exist, which `--wait-for-table` waits out.
+    NoTable(Report),
     /// A row in the WAL cannot be made into a message. What came before it can still be delivered.
     Unmappable(Report),
     /// Anything else that only an operator can put right.
@@ -52,10 +58,13 @@ macro_rules! report_of {
             Failure::Outage(report)
             | Failure::Contention(report)
             | Failure::Overloaded(report)
+            | Failure::Superseded(report)
             | Failure::NoFreeSlot(report)
             | Failure::LoginRefused(report)
             | Failure::Handshake(report)
+            | Failure::Pooler(report)
             | Failure::Denied(report)
+            | Failure::NoTable(report)
             | Failure::Unmappable(report)
             | Failure::Operator(report) => report,
         }
@@ -73,7 +82,7 @@ impl Failure {
 
     /// Whether time alone may cure it.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Outage(_) | Self::Contention(_) | Self::Overloaded(_))
+        matches!(self, Self::Outage(_) | Self::Contention(_) | Self::Overloaded(_) | Self::Superseded(_))
     }
 
     pub fn cause(&self) -> &str {

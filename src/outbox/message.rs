@@ -21,7 +21,7 @@ pub const SHORT_TEXT_BYTES: usize = 255;
 const SEPARATOR: &[u8] = b"\0";
 
 /// Names an aggregate. Two aggregates that collide merely share one order.
-pub type Lane = i64;
+pub type OrderingKey = i64;
 
 /// The `scheduled_for` of a row that is available at `infinity`: the last second of jiff's range, in the year 9999.
 pub const NEVER: i64 = 253_402_207_200_000_000;
@@ -109,8 +109,8 @@ impl Message {
         self.custom_headers.iter().chain(&self.own_headers)
     }
 
-    /// A message without an aggregate id is in no lane, and owes no order to any other.
-    pub fn lane(&self) -> Option<Lane> {
+    /// A message without an aggregate id has none, and owes no order to any other.
+    pub fn ordering_key(&self) -> Option<OrderingKey> {
         let id = self.aggregate_id.as_ref()?.as_bytes();
         let kind = self.aggregate_type.as_deref().unwrap_or_default().as_bytes();
         let aggregate = kind.chain(SEPARATOR).chain(id);
@@ -118,7 +118,12 @@ impl Message {
             Some(tenant) => stable_hash(tenant.as_bytes().chain(SEPARATOR).chain(aggregate)),
             None => stable_hash(aggregate),
         };
-        Some(hash as Lane)
+        Some(hash as OrderingKey)
+    }
+
+    /// Whether its row is in one of the tables. `None` stands for all, and takes in tableless messages too.
+    pub fn is_from(&self, tables: Option<&[&str]>) -> bool {
+        tables.is_none_or(|tables| self.row.as_ref().is_some_and(|row| tables.contains(&&*row.table)))
     }
 
     /// What the message counts for in the window's byte limit.
@@ -209,7 +214,7 @@ mod tests {
             let mut message = Message { aggregate_type: Some("order".into()), ..Message::default() };
             message.aggregate_id = Some("7".into());
             message.tenant = tenant.map(Text::from);
-            message.lane().unwrap()
+            message.ordering_key().unwrap()
         };
         assert_eq!(key(None), stable_hash(&b"order\x007"[..]) as i64);
         assert_ne!(key(Some("a")), key(Some("b")));

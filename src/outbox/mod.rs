@@ -6,11 +6,11 @@ mod cloudevents;
 mod collection;
 pub mod cursor;
 pub mod definition;
+pub mod delivery;
 mod expression;
 pub mod failure;
 mod field;
 pub mod headers;
-pub mod horizon;
 mod interval;
 mod json_path;
 mod layout;
@@ -32,7 +32,6 @@ mod skip;
 pub mod tableless;
 pub mod template;
 mod value;
-pub mod window;
 
 /// Short text stays inline, which spares the hot path most of its allocations.
 pub type Text = compact_str::CompactString;

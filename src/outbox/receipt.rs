@@ -46,6 +46,12 @@ impl IdKind {
         }
     }
 
+    /// For an id whose column's type is not known. Only a text that reads back the same is packed as a uuid.
+    pub fn of_text(id: &str) -> Self {
+        let is_uuid = id.parse::<uuid::Uuid>().is_ok_and(|uuid| uuid.to_string() == id);
+        if is_uuid { Self::Uuid } else { Self::Text }
+    }
+
     pub fn needs_checksum(self, has_creation_time: bool) -> bool {
         self != Self::Uuid || !has_creation_time
     }

@@ -20,18 +20,7 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// An SQL condition on the quoted `column`, if its type can be hashed. A NULL falls to shard 0.
-    pub fn condition(self, column: &str, kind: Kind) -> Option<String> {
-        let key = match kind {
-            Kind::Text => column.to_owned(),
-            Kind::Uuid => format!("uuid_send({column})"),
-            Kind::Integer => format!("int8send({column})"),
-            _ => return None,
-        };
-        Some(format!("coalesce(get_byte(decode(md5({key}), 'hex'), 0), 0) % {} = {}", self.count, self.index))
-    }
-
-    /// The same condition, for an aggregate id as it would be stored in a column of that kind.
+    /// Whether the shard has this aggregate id, as it would be stored in a column of that kind. NULL falls to shard 0.
     pub fn owns(self, aggregate_id: Option<&str>, kind: Kind) -> bool {
         let hash = |id: &str| {
             let typed = match kind {

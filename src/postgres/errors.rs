@@ -11,9 +11,7 @@ pub fn classify(sqlstate: &str, message: &str, hint: Option<&str>) -> Failure {
     // The names of settings are the same in every language.
     let names = |setting: &str| message.contains(setting) || hint.is_some_and(|hint| hint.contains(setting));
     match sqlstate {
-        _ if message.contains("unsupported startup parameter") => Failure::Operator(fix(
-            "a connection pooler such as PgBouncer is in between; point --database-url at Postgres itself",
-        )),
+        _ if message.contains("unsupported startup parameter") => pooler(),
 
         "28P01" => Failure::LoginRefused(fix("correct the user or password in --database-url")),
         // pg_hba.conf, a role that is missing or may not log in, and every refusal by LDAP, PAM or a certificate.
@@ -82,6 +80,13 @@ pub(super) fn no_password() -> Failure {
 
 pub(super) fn no_tls() -> Failure {
     Failure::Handshake(Report::new("the server does not support TLS", "turn ssl on in Postgres, or lower sslmode"))
+}
+
+pub fn pooler() -> Failure {
+    Failure::Pooler(Report::new(
+        "a connection pooler such as PgBouncer is in between, and the WAL cannot be read through one",
+        "point --database-url at Postgres itself; where that is not possible, use --source poll",
+    ))
 }
 
 impl From<tokio_postgres::Error> for Failure {

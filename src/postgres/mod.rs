@@ -1,28 +1,42 @@
 //! Everything that talks to Postgres.
 
+pub mod audit;
 pub mod backlog;
-pub mod conninfo;
+mod batches;
+mod conninfo;
 pub mod continuity;
+pub mod coverage;
 mod encryption;
 pub mod errors;
+pub mod first_start;
 pub mod framing;
+pub mod lease;
 pub mod lock;
+pub mod marks;
 pub mod name;
+pub mod outbox;
 pub mod outbox_table;
+mod parameter;
+pub mod pending;
 pub mod pgoutput;
+pub mod poll;
 pub mod prune;
 pub mod publication;
 pub mod reader;
+mod relations;
 pub mod replication;
 pub mod scan;
 pub mod server;
-pub mod settings;
+mod session;
+mod settings;
 pub mod slot;
 pub mod sql;
 pub mod state;
 pub mod statements;
+pub mod sweep;
 pub mod table;
 pub mod types;
+pub mod upgrade;
 pub mod writers;
 
 use std::error::Error;

@@ -62,6 +62,36 @@ impl TableName {
         self.join(|part, _| part.into())
     }
 
+    /// Whether an unquoted part has a `*` in it.
+    pub fn is_pattern(&self) -> bool {
+        self.parts.iter().any(|(part, quoted)| !quoted && part.contains('*'))
+    }
+
+    /// The schema, if there is one, and the table, as patterns for LIKE.
+    pub fn like(&self) -> (Option<String>, String) {
+        let mut patterns = self.parts.iter().rev().map(|(part, quoted)| {
+            let escaped = part.replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_");
+            if *quoted { escaped } else { escaped.to_ascii_lowercase().replace('*', "%") }
+        });
+        let table = patterns.next().unwrap_or_default();
+        (patterns.next(), table)
+    }
+
+    /// Whether `typed`, which may lack the schema, names the table that has this full name.
+    pub fn is_named_by(&self, typed: &Self) -> bool {
+        let mut pairs = self.parts.iter().rev().zip(typed.parts.iter().rev());
+        pairs.all(|((own, _), (part, quoted))| own == part || (!quoted && *own == part.to_ascii_lowercase()))
+    }
+
+    pub fn schema_and_table(&self) -> Option<(String, String)> {
+        let [(schema, _), (table, _)] = &self.parts[..] else { return None };
+        Some((schema.clone(), table.clone()))
+    }
+
+    pub fn has_schema_pattern(&self) -> bool {
+        matches!(&self.parts[..], [(schema, false), _] if schema.contains('*'))
+    }
+
     pub fn quoted_schema(&self) -> Option<String> {
         (self.parts.len() == 2).then(|| Self { parts: self.parts[..1].to_vec() }.folded())
     }

@@ -1,127 +1,191 @@
-//! A definition resolved against the real table, and the SQL that follows from it.
+//! A definition resolved against one real table, and the SQL that follows from it.
 //!
 //! Every expression here calls the table `t`.
 
+use std::{collections::HashSet, sync::Arc};
+
 use super::{
+    batches::{self, Batches},
     identifier,
+    marks::Marks,
     sql::Sql,
-    table::{Leaf, Table},
+    table::Table,
 };
 use crate::outbox::{
     definition::Definition,
     failure::{Failure, Result},
     mapping::{Mapping, SourceTable},
+    receipt::{CHECKSUM_BYTES, IdKind},
     role::{Kind, Role},
+    shard::Shard,
 };
-
-/// The next transaction id, as a number.
-pub const NEXT_TRANSACTION: &str = "(SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint)";
-
-/// A row's `xmin` widened to 64 bits. After wraparound an old row can only seem newer, and so less
-/// surely delivered, than it is.
-pub fn row_transaction() -> String {
-    format!("({NEXT_TRANSACTION} - (({NEXT_TRANSACTION} - t.xmin::text::bigint) & 4294967295))")
-}
 
 #[derive(Clone, Debug)]
 pub struct OutboxTable {
     pub table: Table,
-    pub leaves: Vec<Leaf>,
     pub mapping: Mapping,
-    pub definition: Definition,
+    pub marks: Marks,
     /// The shard's condition, as the publication has it.
     pub row_filter: Option<String>,
+    /// A pattern matched it, so it may come and go.
+    pub is_matched: bool,
+}
+
+/// The first byte of the aggregate id's hash, as `Shard::owns` computes it. `None` if the type cannot be hashed.
+pub fn shard_bucket(column: &str, kind: Kind) -> Option<String> {
+    let key = match kind {
+        Kind::Text => column.to_owned(),
+        Kind::Uuid => format!("uuid_send({column})"),
+        Kind::Integer => format!("int8send({column})"),
+        _ => return None,
+    };
+    Some(format!("coalesce(get_byte(decode(md5({key}), 'hex'), 0), 0)"))
+}
+
+pub fn in_shard(bucket: &str, shard: Shard) -> String {
+    format!("{bucket} % {} = {}", shard.count, shard.index)
+}
+
+/// A value as its type's output function renders it and as pgoutput sends it, which a cast to text is not.
+pub fn rendered_bytes(column: &str) -> String {
+    let encoding = "CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END::name";
+    format!("convert_to(concat({column}), {encoding})")
 }
 
 impl OutboxTable {
-    pub async fn open(sql: &Sql, mut definition: Definition) -> Result<Self> {
-        let table = Table::find(sql, &definition.table).await?.ok_or_else(|| {
-            let remedy = "name the outbox table with --table, or create it with `outbox-cdc init`; \
-                          if it was dropped, `outbox-cdc slot reset` is needed afterwards";
-            Failure::operator(format!("the table {} does not exist", definition.table), remedy)
-        })?;
-        definition.table.clone_from(&table.qualified);
-        let source = SourceTable {
-            schema: table.schema.clone(),
-            name: table.name.clone(),
-            qualified: table.qualified.as_str().into(),
-            is_tenant: false,
-            time_zone: sql.query_one_scalar("SELECT current_setting('TimeZone')", &[]).await?,
+    pub fn new(definition: &Definition, table: Table, source: SourceTable, is_matched: bool) -> Result<Self> {
+        let resolve = || {
+            let mapping = Mapping::resolve(definition, source, &table.columns)?;
+            let marks = Marks::resolve(definition, &table, &mapping)?;
+            Ok::<_, Failure>((mapping, marks))
         };
-        let mapping = Mapping::resolve(&definition, source, &table.columns)
-            .map_err(|failure| failure.during(&table.qualified))?;
-        let row_filter = definition.shard.map(|shard| {
-            let key = mapping.require(Role::AggregateId)?;
-            shard.condition(&identifier(&key.name), key.kind).ok_or_else(|| {
-                let cause = format!("--shard cannot hash {}, which is not text, a uuid or an integer", key.name);
-                Failure::operator(cause, "name another column with --column aggregate_id=NAME")
-            })
-        });
-        let leaves = table.leaves(sql, &definition.publication).await?;
-        Ok(Self { row_filter: row_filter.transpose()?, leaves, table, mapping, definition })
+        let (mapping, marks) = resolve().map_err(|failure| failure.during(&table.qualified))?;
+        let mut outbox = Self { table, mapping, marks, row_filter: None, is_matched };
+        if let Some(shard) = definition.shard {
+            outbox.row_filter = Some(in_shard(&outbox.shard_bucket()?, shard));
+        }
+        Ok(outbox)
+    }
+
+    /// The name under which the slot knows the table. It differs from the table's own after a rename.
+    pub fn name(&self) -> &Arc<str> {
+        &self.mapping.source.qualified
+    }
+
+    /// Has no `t.` in it, so that it can be a publication's row filter.
+    pub fn shard_bucket(&self) -> Result<String> {
+        let key = self.mapping.require(Role::AggregateId)?;
+        shard_bucket(&identifier(&key.name), key.kind).ok_or_else(|| {
+            let cause = format!("--shard cannot hash {}, which is not text, a uuid or an integer", key.name);
+            Failure::operator(cause, "name another column with --column aggregate_id=NAME")
+        })
     }
 
     pub fn column(&self, role: Role) -> Option<String> {
-        self.mapping.roles.get(&role).map(|column| format!("t.{}", identifier(&column.name)))
+        self.required(role).ok()
     }
 
     pub fn required(&self, role: Role) -> Result<String> {
-        self.mapping.require(role).map(|column| format!("t.{}", identifier(&column.name)))
+        let column = self.mapping.require(role).map_err(|failure| failure.during(&self.table.qualified))?;
+        Ok(format!("t.{}", identifier(&column.name)))
     }
 
-    /// The id as a message has it.
+    pub fn id_kind(&self) -> IdKind {
+        self.mapping.roles.get(&Role::Id).map_or(IdKind::Text, |column| IdKind::of(column.kind))
+    }
+
+    /// The id as a receipt has it.
     pub fn id_text(&self) -> String {
         format!("concat({})", self.column(Role::Id).unwrap_or_default())
     }
 
-    /// A condition that the role's column is one of `texts`, an SQL `text[]`, in a form that an index
-    /// can serve. A text that the column's type cannot hold matches nothing.
+    /// `receipt::checksum` in SQL, where receipts of this table have one.
+    pub fn checksum(&self) -> Option<String> {
+        let is_needed = self.id_kind().needs_checksum(self.column(Role::CreatedAt).is_some());
+        let payload = self.mapping.payload_column().filter(|_| is_needed)?;
+        let bytes = rendered_bytes(&format!("t.{}", identifier(&payload.name)));
+        Some(format!(
+            "(SELECT ('x' || left(md5(substring(b FOR {CHECKSUM_BYTES})
+                                      || substring(b FROM greatest({CHECKSUM_BYTES}, length(b) - {CHECKSUM_BYTES}) + 1)),
+                                  8))::bit(32)::int
+              FROM (SELECT {bytes} b OFFSET 0) payload)"
+        ))
+    }
+
+    /// A condition that the role's column equals `text`, an SQL expression, in a form that an index can serve. A
+    /// text that the column's type cannot hold matches nothing.
+    pub fn equals(&self, role: Role, text: &str) -> Result<String> {
+        let (column, value) = self.comparable(role, text)?;
+        Ok(format!("{column} = {value}"))
+    }
+
+    /// The same for each element of `texts`, an SQL `text[]`.
     pub fn is_among(&self, role: Role, texts: &str) -> Result<String> {
+        let (column, value) = self.comparable(role, "v")?;
+        Ok(format!("{column} IN (SELECT {value} FROM unnest({texts}) v)"))
+    }
+
+    fn comparable(&self, role: Role, text: &str) -> Result<(String, String)> {
         let column = self.required(role)?;
-        let typed = |kind: &str, pattern: &str| {
-            format!("{column} = ANY(ARRAY(SELECT v::{kind} FROM unnest({texts}) v WHERE v ~* '{pattern}'))")
-        };
+        let typed = |kind: &str, pattern: &str| format!("CASE WHEN {text} ~* '{pattern}' THEN {text} END::{kind}");
         Ok(match self.mapping.require(role)?.kind {
-            Kind::Uuid => typed("uuid", "^([0-9a-f]{4}-?){7}[0-9a-f]{4}$"),
-            Kind::Integer => typed("bigint", "^-?([0-9]{1,18}|[1-8][0-9]{18}|9[01][0-9]{17}|92[01][0-9]{16})$"),
-            Kind::Text => format!("{column} = ANY({texts})"),
-            _ => format!("concat({column}) = ANY({texts})"),
+            Kind::Uuid => (column, typed("uuid", "^([0-9a-f]{4}-?){7}[0-9a-f]{4}$")),
+            Kind::Integer => {
+                (column, typed("bigint", "^-?([0-9]{1,18}|[1-8][0-9]{18}|9[01][0-9]{17}|92[01][0-9]{16})$"))
+            }
+            Kind::Text => (column, text.into()),
+            Kind::Padded => (column, format!("{text}::bpchar")),
+            // A receipt has the bytes in hexadecimal, and a person types the text that they spell.
+            Kind::Bytes => (
+                column,
+                format!(
+                    "CASE WHEN {text} ~ '^[\\\\]x([0-9a-f][0-9a-f])*$' THEN decode(substr({text}, 3), 'hex')
+                          ELSE convert_to({text}, 'UTF8') END"
+                ),
+            ),
+            _ => (format!("concat({column})"), text.into()),
         })
+    }
+
+    /// A condition on the creation time that lets Postgres skip partitions. Both bounds are `timestamptz`.
+    pub fn created_between(&self, oldest: &str, newest: &str) -> Option<String> {
+        let created = self.column(Role::CreatedAt).filter(|_| self.table.is_partitioned)?;
+        // An hour of slack, for a time without a zone that falls where the clocks change.
+        Some(format!("{created} BETWEEN {oldest} - interval '1 hour' AND {newest} + interval '1 hour'"))
     }
 
     pub fn in_shard(&self) -> &str {
         self.row_filter.as_deref().unwrap_or("true")
     }
 
-    /// Whether a polling relay has given the row this status.
-    pub fn has_status(&self, status: &str) -> String {
-        match (self.column(Role::Status), self.mapping.roles.get(&Role::PublishedAt)) {
-            (Some(column), _) => format!("lower(btrim(concat({column}))) = '{status}'"),
-            // A time that the server fills in cannot be a relay's mark.
-            (None, Some(time)) if status == "published" && !self.table.defaulted.contains(&time.name) => {
-                format!("t.{} IS NOT NULL", identifier(&time.name))
-            }
-            _ => "false".into(),
-        }
+    pub fn creation_time_has_zone(&self) -> bool {
+        self.mapping.roles.get(&Role::CreatedAt).is_some_and(|column| self.table.details(&column.name).has_zone)
     }
 
-    /// The order of rows that have no known commit order: by version within an aggregate, otherwise by
-    /// creation, then by the order of insertion as far as the table still shows it.
-    pub fn order(&self) -> String {
-        let is_serial = self.mapping.roles.get(&Role::Id).is_some_and(|id| id.kind == Kind::Integer);
-        let inserted = self.column(Role::Id).filter(|_| is_serial).unwrap_or_else(row_transaction);
-        let created = self
-            .column(Role::CreatedAt)
-            .map_or_else(|| inserted.clone(), |time| format!("coalesce({time}, '-infinity')"));
-        let by_creation = format!("{created}, {inserted}, t.cmin::text::bigint, t.ctid");
-        let Some((version, id)) = self.column(Role::AggregateVersion).zip(self.column(Role::AggregateId)) else {
-            return by_creation;
-        };
-        let aggregate = self.column(Role::AggregateType).map_or_else(|| id.clone(), |kind| format!("{kind}, {id}"));
-        // A row goes no earlier than any lower version of its aggregate.
-        format!(
-            "max({created}) OVER (PARTITION BY {aggregate} ORDER BY {version}, {created}), {version}, {by_creation}"
-        )
+    /// Those of the ids that some row has.
+    pub async fn present(&self, sql: &Sql, batches: &mut Batches, ids: &[&str]) -> Result<HashSet<String>> {
+        let query = format!(
+            "SELECT {} FROM {} t WHERE {}",
+            self.id_text(),
+            self.table.qualified,
+            self.is_among(Role::Id, "$1")?
+        );
+        let (mut rest, mut present) = (ids, HashSet::new());
+        while !rest.is_empty() {
+            let look = async |size: usize| {
+                let batch = rest[..size.min(rest.len())].to_vec();
+                Ok((batch.len(), sql.values::<String>(&query, &[&batch]).await?))
+            };
+            let (count, found) = batches.run(sql, "BEGIN", look).await?;
+            present.extend(found);
+            rest = &rest[count..];
+        }
+        Ok(present)
+    }
+
+    /// Whether its name still leads to it.
+    pub async fn exists(&self, sql: &Sql) -> Result<bool> {
+        sql.value("SELECT to_regclass($1) IS NOT DISTINCT FROM $2", &[&self.table.qualified, &self.table.oid]).await
     }
 
     /// Fails unless the role sees every row.
@@ -129,23 +193,23 @@ impl OutboxTable {
         let (table, user) = (&self.table.qualified, identifier(user));
         let remedy =
             format!("GRANT SELECT ON {table} TO {user}; under row-level security also ALTER ROLE {user} BYPASSRLS");
-        let read = sql.batch_execute(&format!("SELECT t.*, t.xmin FROM {table} t LIMIT 0")).await;
-        read.map_err(|error| Failure::from(error).if_denied(remedy))
+        let read = sql.script(&format!("SELECT t.*, t.xmin FROM {table} t LIMIT 0")).await;
+        read.map_err(|failure| failure.if_denied(remedy))
     }
+}
 
-    /// Marks rows as a polling relay would.
-    pub fn mark_published(&self) -> Result<String> {
-        let set = |role, value| Some(format!("{} = {value}", identifier(&self.mapping.roles.get(&role)?.name)));
-        let marks: Vec<String> =
-            [set(Role::Status, "'published'"), set(Role::PublishedAt, "now()")].into_iter().flatten().collect();
-        if marks.is_empty() {
-            self.mapping.require(Role::Status).map_err(|failure| failure.during("--mark-published"))?;
-        }
-        Ok(format!(
-            "UPDATE {} t SET {} WHERE {}",
-            self.table.qualified,
-            marks.join(", "),
-            self.is_among(Role::Id, "$1::text[]")?
-        ))
+/// Counts the rows that meet each table's condition, in short statements that write nothing.
+pub async fn count(
+    sql: &Sql,
+    tables: &[&OutboxTable],
+    condition: impl Fn(&OutboxTable) -> Result<String>,
+) -> Result<u64> {
+    let mut total = 0;
+    let blocks = batches::blocks(sql, tables.iter().map(|outbox| outbox.table.oid).collect()).await?;
+    for (outbox, blocks) in tables.iter().zip(blocks) {
+        let query = format!("SELECT count(*) FROM {} t WHERE {}", outbox.table.qualified, condition(outbox)?);
+        let count = async |range: &str| sql.value::<i64>(&format!("{query} AND {range}"), &[]).await;
+        total += batches::over_blocks(sql, "BEGIN", blocks, count).await?.iter().sum::<i64>() as u64;
     }
+    Ok(total)
 }

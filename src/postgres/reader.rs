@@ -1,15 +1,17 @@
 //! Reads a slot as a sequence of outbox messages and checkpoints.
 
-use std::collections::HashMap;
-
 use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
 
 use super::{
     framing::{Frame, Malformed},
     identifier,
-    outbox_table::OutboxTable,
+    outbox::Outbox,
     pgoutput::{self, Change},
+    relations::{self, Kinship, Relation, Relations},
     replication::Replication,
+    server::Server,
+    sql::Sql,
 };
 use crate::outbox::{
     cursor::Checkpoint,
@@ -17,7 +19,7 @@ use crate::outbox::{
     lsn::{Lsn, Position},
     message::Message,
     role::{Column, Kind, Role},
-    row::{Layout, Origin},
+    row::Origin,
     tableless::Tableless,
 };
 
@@ -31,27 +33,34 @@ pub enum Event {
         checkpoint: Checkpoint,
         wants_reply: bool,
     },
+    /// Rows of a table that a pattern matches, and that the slot does not know yet, come next.
+    NewTable,
 }
 
 pub struct Reader<'a> {
     pub replication: Replication,
-    outbox: &'a OutboxTable,
+    server: &'a Server,
+    outbox: &'a Outbox,
     tableless: Option<Tableless>,
-    /// `None` for another table. A shape that cannot be mapped fails only when a row of it comes.
-    layouts: HashMap<u32, Option<Result<Layout>>>,
+    relations: Relations<'a>,
+    /// Nothing is read while the catalogs are being asked about a relation.
+    lookup: Option<LocalBoxFuture<'a, Result<(Sql, Relation, Kinship)>>>,
+    /// For those questions. Most slots never have one.
+    sql: Option<Sql>,
     /// The open transaction's commit position, its latest message and its commit time.
     transaction: Option<(Position, i64)>,
     count: u64,
-    /// A message outside any transaction is its own checkpoint.
-    pending_checkpoint: Option<Checkpoint>,
+    /// Comes before whatever is read next.
+    pending: Option<Event>,
 }
 
 impl<'a> Reader<'a> {
     /// Starts at `from`, or at the slot's own position if that is later. Reading does not move the slot.
     pub async fn start(
+        server: &'a Server,
         mut replication: Replication,
         slot: &str,
-        outbox: &'a OutboxTable,
+        outbox: &'a Outbox,
         from: Checkpoint,
     ) -> Result<Self> {
         let definition = &outbox.definition;
@@ -62,25 +71,47 @@ impl<'a> Reader<'a> {
         replication
             .start(&format!("START_REPLICATION SLOT {} LOGICAL {} ({options})", identifier(slot), from.lsn))
             .await?;
-        let tableless = definition.message_prefix.as_ref().map(|_| Tableless::new(&outbox.mapping)).transpose()?;
-        let layouts = HashMap::new();
+        let first_table = outbox.tables.first().filter(|_| definition.message_prefix.is_some());
         Ok(Self {
             replication,
+            server,
             outbox,
-            tableless,
-            layouts,
+            tableless: first_table.map(|table| Tableless::new(&table.mapping)).transpose()?,
+            relations: Relations::new(outbox),
+            lookup: None,
+            sql: None,
             transaction: None,
             count: from.count,
-            pending_checkpoint: None,
+            pending: None,
         })
+    }
+
+    pub fn in_transaction(&self) -> bool {
+        self.transaction.is_some()
+    }
+
+    /// Sends what is queued, and waits until [`Self::buffered`] may have more. Cancel-safe.
+    pub async fn receive(&mut self) -> Result<()> {
+        let Some(lookup) = &mut self.lookup else { return self.replication.receive().await };
+        let found = lookup.await;
+        self.lookup = None;
+        let (sql, relation, kinship) = found?;
+        self.sql = Some(sql);
+        if matches!(kinship, Kinship::Matched { is_ready_to_join: true, .. }) {
+            self.pending = Some(Event::NewTable);
+        }
+        self.relations.resolve(relation, kinship);
+        Ok(())
     }
 
     /// The next event among the bytes already received.
     pub fn buffered(&mut self) -> Result<Option<Event>> {
-        if let Some(checkpoint) = self.pending_checkpoint.take() {
-            return Ok(Some(Event::Reached { checkpoint, wants_reply: false }));
+        if self.pending.is_some() {
+            return Ok(self.pending.take());
         }
-        while let Some(frame) = self.replication.buffered()? {
+        while self.lookup.is_none()
+            && let Some(frame) = self.replication.buffered()?
+        {
             let event = match frame {
                 Frame::Data(data) => self.interpret(&data)?,
                 Frame::Keepalive { sent, wants_reply } => {
@@ -98,25 +129,6 @@ impl<'a> Reader<'a> {
         Ok(None)
     }
 
-    /// The next message that committed before `end`, for a reader that only looks. Cancel-safe.
-    pub async fn next_before(&mut self, end: Lsn) -> Result<Option<Message>> {
-        loop {
-            match self.buffered()? {
-                Some(Event::Message(message)) => {
-                    return Ok(message.position.is_some_and(|position| position.passed_at() <= end).then_some(message));
-                }
-                Some(Event::Commit(checkpoint) | Event::Reached { checkpoint, .. })
-                    if checkpoint.lsn >= end && self.transaction.is_none() =>
-                {
-                    return Ok(None);
-                }
-                Some(Event::Reached { wants_reply: true, .. }) => self.replication.ping(),
-                Some(_) => {}
-                None => self.replication.receive().await?,
-            }
-        }
-    }
-
     fn at(&self, lsn: Lsn) -> Checkpoint {
         Checkpoint { lsn, count: self.count }
     }
@@ -132,10 +144,12 @@ impl<'a> Reader<'a> {
                 return Ok(Some(Event::Commit(self.at(end))));
             }
             Change::Relation { oid, schema, name, columns } => {
-                self.layouts.insert(oid, self.is_outbox(oid, schema, name).then(|| self.layout(&columns)));
+                let kind = |oid: u32| self.outbox.types.kind_of(oid);
+                let columns = columns.iter().map(|(name, oid)| Column { name: (*name).into(), kind: kind(*oid) });
+                self.describe(Relation { oid, schema: schema.into(), name: name.into(), columns: columns.collect() });
                 None
             }
-            Change::Insert { oid, values } => match self.layouts.get(&oid) {
+            Change::Insert { oid, values } => match self.relations.layout(oid) {
                 None => return Err(Malformed("a row comes before its table's description").into()),
                 Some(None) => None,
                 Some(Some(Err(failure))) => return Err(failure.clone()),
@@ -154,24 +168,24 @@ impl<'a> Reader<'a> {
         Ok(message.map(|message| {
             self.count += 1;
             if let Some(Position { commit, index: 0 }) = message.position {
-                self.pending_checkpoint = Some(self.at(commit));
+                // A message outside any transaction is its own checkpoint.
+                self.pending = Some(Event::Reached { checkpoint: self.at(commit), wants_reply: false });
             }
             Event::Message(Message { sequence: self.count, ..message })
         }))
     }
 
-    /// Older WAL can know the table by an earlier name, an earlier oid, or its partitions.
-    fn is_outbox(&self, oid: u32, schema: &str, name: &str) -> bool {
-        let table = &self.outbox.table;
-        oid == table.oid
-            || (schema == table.schema && name == table.name)
-            || self.outbox.leaves.iter().any(|leaf| leaf.oid == oid)
-    }
-
-    fn layout(&self, columns: &[(&str, u32)]) -> Result<Layout> {
-        let columns =
-            columns.iter().map(|(name, oid)| Column { name: (*name).into(), kind: self.outbox.table.kind_of(*oid) });
-        Layout::new(&self.outbox.mapping, columns.collect())
+    fn describe(&mut self, relation: Relation) {
+        let Some(relation) = self.relations.describe(relation) else { return };
+        let (server, outbox, sql) = (self.server, self.outbox, self.sql.take());
+        self.lookup = Some(Box::pin(async move {
+            let sql = match sql {
+                Some(sql) => sql,
+                None => server.sql().await?,
+            };
+            let kinship = relations::look_up(server, &sql, outbox, &relation).await?;
+            Ok((sql, relation, kinship))
+        }));
     }
 
     fn emitted(&mut self, transactional: bool, lsn: Lsn, prefix: &[u8], content: &[u8]) -> Result<Option<Message>> {
@@ -186,7 +200,8 @@ impl<'a> Reader<'a> {
         };
         let message = tableless.message(content, lsn, transactional, origin);
         // Row filters do not apply here, so every shard sees every message.
-        let kind = self.outbox.mapping.roles.get(&Role::AggregateId).map_or(Kind::Text, |column| column.kind);
+        let key = self.outbox.tables.first().and_then(|table| table.mapping.roles.get(&Role::AggregateId));
+        let kind = key.map_or(Kind::Text, |column| column.kind);
         Ok(definition.shard.is_none_or(|shard| shard.owns(message.aggregate_id.as_deref(), kind)).then_some(message))
     }
 }

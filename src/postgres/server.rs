@@ -7,9 +7,9 @@ use tokio_postgres::{Config, config::SslMode};
 
 use super::{
     encryption::Encryption,
-    errors,
+    errors, session,
     settings::{Host, Settings},
-    sql::{SESSION_SETTINGS, Sql},
+    sql::Sql,
 };
 use crate::{
     net::{self, Input, secret::Secret, wire::Socket},
@@ -34,6 +34,7 @@ pub struct Server {
     address: Address,
     started: Option<SystemTime>,
     is_sql_ascii: bool,
+    is_pooled: bool,
 }
 
 #[derive(Clone)]
@@ -72,6 +73,7 @@ impl Server {
                     address: address.clone(),
                     started: None,
                     is_sql_ascii: false,
+                    is_pooled: false,
                 };
                 let place = match address {
                     Address::Tcp(address) if addresses.len() > 1 => format!("{host} ({})", address.ip()),
@@ -96,6 +98,15 @@ impl Server {
         self.is_sql_ascii
     }
 
+    pub fn is_pooled(&self) -> bool {
+        self.is_pooled
+    }
+
+    /// Advisory locks and replication need a session of their own.
+    pub fn check_is_direct(&self) -> Result<()> {
+        if self.is_pooled { Err(errors::pooler().during(self)) } else { Ok(()) }
+    }
+
     /// The same server, with the user, password and certificates that the URL gives now.
     pub(super) fn with_current_credentials(&self) -> Result<Self> {
         // It was good before, so it may be halfway through a rotation.
@@ -118,7 +129,12 @@ impl Server {
         let mut failures = Vec::new();
         for mode in attempts {
             self.ssl_mode = *mode;
-            match self.open().await {
+            let mut opened = self.open().await;
+            if matches!(opened, Err(Refusal { failure: Failure::Pooler(_), .. })) {
+                self.is_pooled = true;
+                opened = self.open().await;
+            }
+            match opened {
                 Ok(sql) => return Ok(sql),
                 Err(refusal) if refusal.depends_on_encryption => failures.push(refusal.failure),
                 Err(refusal) => return Err(refusal.failure),
@@ -129,7 +145,10 @@ impl Server {
 
     async fn open(&mut self) -> std::result::Result<Sql, Refusal> {
         let mut config = Config::new();
-        config.user(&self.settings.user).dbname(&self.settings.database).options(self.options());
+        config.user(&self.settings.user).dbname(&self.settings.database);
+        if !self.is_pooled {
+            config.options(self.options());
+        }
         config.application_name(&self.settings.application_name);
         config.ssl_mode(self.ssl_mode).channel_binding(self.settings.channel_binding);
         if self.ssl_mode == SslMode::Require {
@@ -144,8 +163,8 @@ impl Server {
             let login = config.connect_raw(self.socket(Input::Ordinary).await?, encryption).await;
             is_refused_by_hba = login.as_ref().is_err_and(errors::is_refused_by_hba);
             let (client, connection) = login?;
-            let sql = Sql::new(client, connection);
-            self.examine(&sql).await?;
+            let mut sql = Sql::new(client, connection);
+            self.examine(&mut sql).await?;
             Ok::<_, Failure>(sql)
         });
         opened.await.map_err(|failure| Refusal {
@@ -167,17 +186,20 @@ impl Server {
         }
     }
 
-    async fn examine(&mut self, sql: &Sql) -> Result<()> {
+    async fn examine(&mut self, sql: &mut Sql) -> Result<()> {
+        // A pooler may drop the settings without a word. Its sessions are shared, so nothing may be set in them.
         let query = "SELECT current_setting('server_version_num')::int / 10000 AS version,
                             pg_postmaster_start_time() AS started,
                             pg_is_in_recovery() AS is_standby,
                             current_setting('transaction_read_only')::bool AS is_read_only,
                             current_setting('server_encoding') = 'SQL_ASCII' AS is_sql_ascii,
-                            CASE WHEN current_setting('transaction_timeout', true) <> '0'
+                            NOT is_ours AS is_pooled,
+                            CASE WHEN is_ours AND current_setting('transaction_timeout', true) <> '0'
                                  THEN set_config('transaction_timeout', '0', false) END,
                             -- Hosts turn this on when the disk fills, which is when the slot most needs to move.
-                            set_config('default_transaction_read_only', 'off', false)";
-        let row = sql.query_typed_one(query, &[]).await?;
+                            CASE WHEN is_ours THEN set_config('default_transaction_read_only', 'off', false) END
+                     FROM (SELECT current_setting('outbox_cdc.session', true) IS NOT DISTINCT FROM 'on' is_ours) s";
+        let row = sql.row(query, &[]).await?;
         self.version = row.try_get("version")?;
         self.is_sql_ascii = row.try_get("is_sql_ascii")?;
         if self.version < OLDEST_VERSION {
@@ -185,6 +207,10 @@ impl Server {
                 format!("it is version {}", self.version),
                 "upgrade to Postgres 14 or later",
             ));
+        }
+        self.is_pooled = row.try_get("is_pooled")?;
+        if self.is_pooled {
+            sql.go_through_pooler(&self.settings.options, self.version);
         }
         let started: SystemTime = row.try_get("started")?;
         if self.started.is_some_and(|earlier| earlier != started) {
@@ -212,9 +238,7 @@ impl Server {
     }
 
     pub(super) fn options(&self) -> String {
-        SESSION_SETTINGS
-            .iter()
-            .fold(self.settings.options.clone(), |options, setting| format!("{options} -c {setting}"))
+        session::startup_options(&self.settings.options)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio_postgres::types::{PgLsn, Type};
+use tokio_postgres::types::PgLsn;
 
 use super::{RESET, identifier, name::SlotName, replication::Replication, server::Server, sql::Sql};
 use crate::outbox::{
@@ -38,7 +38,7 @@ impl Slot {
                                  WHEN database <> current_database() THEN 'belongs to the database ' || database
                                  WHEN plugin <> 'pgoutput' THEN 'uses the plugin ' || plugin || ', not pgoutput' END
                      FROM pg_replication_slots s, to_jsonb(s) j WHERE slot_name = $1";
-        let Some(row) = sql.query_typed_opt(query, &[(&&**name, Type::TEXT)]).await? else { return Ok(None) };
+        let Some(row) = sql.optional_row(query, &[&&**name]).await? else { return Ok(None) };
         let wal_end: Lsn = row.try_get(1)?;
         Ok(Some(Self {
             name: name.clone(),
@@ -83,7 +83,7 @@ impl Slot {
 
 /// Waits until nothing reads the slot. The caller owns the slot's lock, so a reader that is ours was
 /// left behind by a relay that is gone, and is ended. Any other reader is left alone.
-pub async fn vacate(server: &Server, sql: &Sql, name: &SlotName) -> Result<Option<Slot>> {
+pub async fn terminate_stale_walsender(server: &Server, sql: &Sql, name: &SlotName) -> Result<Option<Slot>> {
     for _ in 0..50 {
         let slot = Slot::find(sql, name).await?;
         let Some(pid) = slot.as_ref().filter(|slot| slot.foreign.is_none()).and_then(|slot| slot.reader_pid) else {
@@ -91,14 +91,14 @@ pub async fn vacate(server: &Server, sql: &Sql, name: &SlotName) -> Result<Optio
         };
         let query = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid = $1
                      AND application_name IN ($2, 'outbox-cdc')";
-        match sql.execute(query, &[&pid, &server.settings.application_name]).await.map_err(Failure::from) {
+        match sql.execute(query, &[&pid, &server.settings.application_name]).await {
             Err(failure) if !matches!(failure, Failure::Denied(_)) => return Err(failure),
             _ => tokio::time::sleep(Duration::from_millis(20)).await,
         }
     }
     let query = "SELECT format('process %s (%s)', active_pid, application_name) FROM pg_replication_slots
                  JOIN pg_stat_activity ON pid = active_pid WHERE slot_name = $1";
-    let reader: Option<String> = sql.query_opt_scalar(query, &[&&**name]).await?;
+    let reader: Option<String> = sql.values(query, &[&&**name]).await?.pop();
     Err(Failure::outage(format!("the slot {name} is being read by {}", reader.as_deref().unwrap_or("another process"))))
 }
 
@@ -115,6 +115,7 @@ pub async fn create(
         17.. if failover => "(SNAPSHOT 'export', FAILOVER true)",
         _ => "(SNAPSHOT 'export')",
     };
+    replication.lift_deadlines().await?;
     let rows =
         replication.query(&format!("CREATE_REPLICATION_SLOT {} LOGICAL pgoutput {options}", identifier(name))).await?;
     Ok((super::replication::field(&rows, 1)?, super::replication::field(&rows, 2)?))
@@ -127,68 +128,87 @@ pub async fn creation_blockers(sql: &Sql, creator_pid: i32) -> Result<Option<Str
                                ELSE concat('the open transaction of process ', b.pid,
                                            ' (user ', usename, ', application ', application_name, ')') END, ', ')
         FROM unnest(pg_blocking_pids($1)) b(pid) LEFT JOIN pg_stat_activity USING (pid)";
-    Ok(sql.query_one_scalar(query, &[&creator_pid]).await?)
+    sql.value(query, &[&creator_pid]).await
 }
 
 pub async fn drop(server: &Server, sql: &Sql, name: &SlotName) -> Result<()> {
-    if let Some(slot) = vacate(server, sql, name).await? {
+    if let Some(slot) = terminate_stale_walsender(server, sql, name).await? {
         slot.check_is_ours()?;
         sql.execute("SELECT pg_drop_replication_slot($1)", &[&&**name]).await?;
     }
     Ok(())
 }
 
+/// Postgres reads all the WAL up to there, which can take long.
 pub async fn advance(sql: &Sql, name: &SlotName, to: Lsn) -> Result<()> {
-    sql.execute("SELECT pg_replication_slot_advance($1, $2)", &[&&**name, &PgLsn::from(to.0)]).await?;
-    Ok(())
+    let statement = "SELECT pg_replication_slot_advance($1, $2)::text";
+    sql.patiently("BEGIN", sql.execute(statement, &[&&**name, &PgLsn::from(to.0)])).await.map(std::mem::drop)
 }
 
-/// A position past every commit that is visible now, which a walsender will soon reach.
+/// Gives a position past every commit that is visible now, which a walsender will soon reach. An asynchronous commit
+/// is visible before it is flushed. Spending a transaction id makes the WAL writer flush past the position even if
+/// nothing else is written.
+pub const COMMITTED_SO_FAR: &str = "
+    SELECT inserted, CASE WHEN pg_current_wal_flush_lsn() < inserted THEN pg_current_xact_id()::text END
+    FROM pg_current_wal_insert_lsn() inserted";
+
 pub async fn committed_so_far(sql: &Sql) -> Result<Lsn> {
-    // An asynchronous commit is visible before it is flushed. Spending a transaction id makes the WAL
-    // writer flush past the position even if nothing else is written.
-    let query = "SELECT inserted, CASE WHEN pg_current_wal_flush_lsn() < inserted THEN pg_current_xact_id()::text END
-                 FROM pg_current_wal_insert_lsn() inserted";
-    Ok(sql.query_typed_one(query, &[]).await?.try_get(0)?)
+    sql.value(COMMITTED_SO_FAR, &[]).await
 }
 
-/// Other pgoutput slots that read the table through a publication of their own name.
-pub async fn namesakes_reading(sql: &Sql, table_oid: u32) -> Result<Vec<String>> {
+/// The pgoutput slots that read one of the tables through a publication of their own name.
+pub async fn namesakes_reading(sql: &Sql, tables: &Vec<u32>) -> Result<Vec<String>> {
     let query = "
-        SELECT slot_name::text FROM pg_replication_slots
-        JOIN pg_publication_tables ON pubname = slot_name
-        JOIN pg_class c ON c.oid = $1 AND c.relname = tablename
-        JOIN pg_namespace n ON n.oid = c.relnamespace AND n.nspname = schemaname
-        WHERE plugin = 'pgoutput' AND database = current_database()";
-    Ok(sql.query_scalar(query, &[&table_oid]).await?)
+        SELECT slot_name::text FROM pg_replication_slots JOIN pg_publication p ON pubname = slot_name
+        WHERE plugin = 'pgoutput' AND database = current_database()
+          AND EXISTS (SELECT FROM pg_get_publication_tables(pubname) WHERE relid = ANY($1))";
+    sql.values(query, &[tables]).await
 }
 
 pub async fn check_wal_level(sql: &Sql) -> Result<()> {
-    match sql.query_typed_one("SELECT current_setting('wal_level')", &[]).await?.try_get(0)? {
-        "logical" => Ok(()),
-        level => Err(Failure::operator(
+    // From Postgres 19 on, a logical slot raises the level by itself.
+    let query = "SELECT current_setting('wal_level'), current_setting('effective_wal_level', true) IS NOT NULL";
+    let row = sql.row(query, &[]).await?;
+    match (row.try_get(0)?, row.try_get(1)?) {
+        ("logical", _) | ("replica", true) => Ok(()),
+        (level, _) => Err(Failure::operator(
             format!("wal_level is {level}"),
-            "ALTER SYSTEM SET wal_level = logical, then restart Postgres",
+            "ALTER SYSTEM SET wal_level = logical, then restart Postgres; until then, use --source poll",
         )),
     }
+}
+
+/// A condition that holds while `synchronous_standby_names` matches this program's connections.
+pub const COUNTS_AS_STANDBY: &str = r#"
+    EXISTS (SELECT FROM regexp_matches(current_setting('synchronous_standby_names'), '"((?:[^"]|"")*)"|([^[:space:],()"]+)', 'g') part,
+                        coalesce(replace(part[1], '""', '"'), part[2]) listed
+            WHERE listed = '*' OR lower(listed) = lower(current_setting('application_name')))"#;
+
+pub fn counts_as_standby() -> Failure {
+    Failure::operator(
+        "synchronous_standby_names matches the relay, so Postgres would take its confirmations for those of a standby \
+         and release commits that no standby has. Messages flow, but the slot is not moved and keeps its WAL",
+        "list the standbys by name in synchronous_standby_names, without '*' or the relay's application_name",
+    )
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SenderState {
     /// Working through WAL, during which it may be silent for long.
     Decoding,
-    /// Held back by `synchronized_standby_slots`.
-    AwaitingStandby,
+    /// Held back by `synchronized_standby_slots`, having sent this much.
+    AwaitingStandby(Option<Lsn>),
     Idle,
 }
 
 pub async fn sender_state(sql: &Sql, slot: &Slot) -> Result<SenderState> {
-    let query = "SELECT wait_event_type, wait_event FROM pg_stat_get_activity($1) WHERE $1 IS NOT NULL";
-    let Some(row) = sql.query_typed_opt(query, &[(&slot.reader_pid, Type::INT4)]).await? else {
+    let query = "SELECT wait_event_type, wait_event, (SELECT sent_lsn FROM pg_stat_replication WHERE pid = $1)
+                 FROM pg_stat_get_activity($1) WHERE $1 IS NOT NULL";
+    let Some(row) = sql.optional_row(query, &[&slot.reader_pid]).await? else {
         return Ok(SenderState::Idle);
     };
     Ok(match (row.try_get(0)?, row.try_get(1)?) {
-        (_, Some("WaitForStandbyConfirmation")) => SenderState::AwaitingStandby,
+        (_, Some("WaitForStandbyConfirmation")) => SenderState::AwaitingStandby(row.try_get(2)?),
         (Some("Client"), _) => SenderState::Idle,
         _ => SenderState::Decoding,
     })

@@ -1,11 +1,11 @@
-//! What the catalogs say about the outbox table.
+//! What the catalogs say about a table. Nothing here locks it.
 
-use tokio_postgres::types::Type;
+use std::collections::HashMap;
 
 use super::{name::TableName, sql::Sql, types::Types};
 use crate::outbox::{
     failure::{Failure, Result},
-    role::{Column, Kind},
+    role::Column,
 };
 
 #[derive(Clone, Debug)]
@@ -15,123 +15,115 @@ pub struct Table {
     pub name: String,
     /// Schema-qualified and quoted.
     pub qualified: String,
-    pub columns: Vec<Column>,
-    /// Columns that the server fills in.
-    pub defaulted: Vec<String>,
     pub is_partitioned: bool,
-    types: Types,
+    pub columns: Vec<Column>,
+    /// By column name, for those that have anything to say.
+    details: HashMap<String, Details>,
 }
 
-/// A relation that stores rows: the table itself, or one of its partitions.
-#[derive(Clone, Debug)]
-pub struct Leaf {
-    pub oid: u32,
-    pub qualified: String,
-    /// The transaction that last attached it, or a partition above it. 0 for the table itself.
-    pub attached_by: u32,
-    /// No row can have got into it unseen. Either it was created as a partition, as were those above it, and
-    /// has its first file; or the publication names it, and Postgres then does not let it become unlogged.
-    pub is_pristine: bool,
-    /// Changes when the partition is rewritten, as by SET LOGGED, which gives every row a new transaction id.
-    pub file: u32,
-    is_logged: bool,
-    is_inheritance_child: bool,
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Details {
+    pub has_default: bool,
+    pub has_zone: bool,
+    pub generated: Option<Generated>,
+    /// An enum's values.
+    pub labels: Vec<String>,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Generated {
+    Stored,
+    Virtual,
+}
+
+/// The schemas that a `*` never matches.
+const SYSTEM_SCHEMAS: &str = "nspname ~ '^pg_' OR nspname IN ('information_schema', 'outbox_cdc')";
 
 impl Table {
-    pub async fn find(sql: &Sql, name: &str) -> Result<Option<Self>> {
-        let parsed = TableName::read(name)?;
+    /// The tables that a `--table` names now: at most one, unless it is a pattern.
+    pub async fn find(sql: &Sql, name: &TableName) -> Result<Vec<u32>> {
+        if !name.is_pattern() {
+            let query = "SELECT oid FROM pg_class WHERE oid = coalesce(to_regclass($1), to_regclass($2))";
+            return sql.values(query, &[&name.folded(), &name.verbatim()]).await;
+        }
+        let (schema, table) = name.like();
+        let query = format!(
+            "SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+             WHERE coalesce(nspname LIKE $1, nspname = current_schema()) AND relname LIKE $2
+               AND relkind IN ('r', 'p') AND NOT relispartition AND NOT ({SYSTEM_SCHEMAS})"
+        );
+        sql.values(&query, &[&schema, &table]).await
+    }
+
+    /// Whether a pattern matches a name, which need not be that of a table that exists.
+    pub async fn matches(sql: &Sql, pattern: &TableName, schema: &str, name: &str) -> Result<bool> {
+        let query = format!(
+            "SELECT coalesce(nspname LIKE $1, nspname = current_schema()) AND $4 LIKE $2 AND NOT ({SYSTEM_SCHEMAS})
+             FROM (SELECT $3 nspname) n"
+        );
+        let (schemas, tables) = pattern.like();
+        sql.value(&query, &[&schemas, &tables, &schema, &name]).await
+    }
+
+    /// Those of the tables that exist, by name.
+    pub async fn load(sql: &Sql, types: &Types, oids: &Vec<u32>) -> Result<Vec<Self>> {
         let query = "
-            SELECT c.oid, n.nspname::text, c.relname::text, format('%I.%I', n.nspname, c.relname), c.relkind::text
-            FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-            WHERE c.oid = coalesce(to_regclass($1), to_regclass($2))";
-        let names = [(&parsed.folded() as _, Type::TEXT), (&parsed.verbatim() as _, Type::TEXT)];
-        let Some(row) = sql.query_typed_opt(query, &names).await? else { return Ok(None) };
-        let mut table = Self {
+            SELECT c.oid, nspname::text, relname::text, format('%I.%I', nspname, relname), relkind::text,
+                   coalesce(a.names, '{}'), coalesce(a.types, '{}'), coalesce(a.defaults, '{}'),
+                   coalesce(a.generated, '{}'), coalesce(a.labels, '{}'), coalesce(a.zoned, '{}')
+            FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
+                SELECT array_agg(attname::text ORDER BY attnum) names, array_agg(atttypid ORDER BY attnum) types,
+                       array_agg(atthasdef ORDER BY attnum) defaults,
+                       array_agg(attgenerated::text ORDER BY attnum) generated,
+                       array_agg(attname::text) FILTER (WHERE CASE WHEN atttypid < 16384 THEN atttypid ELSE (
+                           SELECT typbasetype FROM pg_type WHERE oid = atttypid) END = 'timestamptz'::regtype) zoned,
+                       array_agg(CASE WHEN atttypid >= 16384 THEN (
+                           SELECT jsonb_agg(enumlabel ORDER BY enumsortorder) FROM pg_type t
+                           JOIN pg_enum ON enumtypid IN (t.oid, t.typbasetype) WHERE t.oid = atttypid) END
+                           ORDER BY attnum) labels
+                FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) a
+            WHERE c.oid = ANY($1) ORDER BY 2, 3";
+        sql.rows(query, &[oids]).await?.iter().map(|row| Self::from_row(row, types)).collect()
+    }
+
+    fn from_row(row: &tokio_postgres::Row, types: &Types) -> Result<Self> {
+        let qualified: String = row.try_get(3)?;
+        let kind: &str = row.try_get(4)?;
+        if kind != "r" && kind != "p" {
+            return Err(Failure::operator(format!("{qualified} is not a table"), "name the outbox table with --table"));
+        }
+        let names: Vec<String> = row.try_get(5)?;
+        let type_oids: Vec<u32> = row.try_get(6)?;
+        let defaults: Vec<bool> = row.try_get(7)?;
+        let generated: Vec<&str> = row.try_get(8)?;
+        let labels: Vec<Option<tokio_postgres::types::Json<Vec<String>>>> = row.try_get(9)?;
+        let zoned: Vec<&str> = row.try_get(10)?;
+        let mut details = HashMap::new();
+        for (((name, has_default), generated), labels) in names.iter().zip(defaults).zip(generated).zip(labels) {
+            let generated = match generated {
+                "" => None,
+                "s" => Some(Generated::Stored),
+                _ => Some(Generated::Virtual),
+            };
+            let labels = labels.map(|json| json.0).unwrap_or_default();
+            let found = Details { has_default, has_zone: zoned.contains(&name.as_str()), generated, labels };
+            if found != Details::default() {
+                details.insert(name.clone(), found);
+            }
+        }
+        let columns = names.into_iter().zip(type_oids).map(|(name, oid)| Column { name, kind: types.kind_of(oid) });
+        Ok(Self {
             oid: row.try_get(0)?,
             schema: row.try_get(1)?,
             name: row.try_get(2)?,
-            qualified: row.try_get(3)?,
-            is_partitioned: row.try_get::<_, &str>(4)? == "p",
-            columns: Vec::new(),
-            defaulted: Vec::new(),
-            types: Types::load(sql).await?,
-        };
-        if !table.is_partitioned && row.try_get::<_, &str>(4)? != "r" {
-            return Err(Failure::operator(
-                format!("{} is not a table", table.qualified),
-                "name the outbox table with --table",
-            ));
-        }
-        let query = "SELECT a.attname::text, a.atttypid, coalesce(nullif(t.typbasetype, 0), t.oid), a.atthasdef
-                     FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
-                     WHERE a.attrelid = $1 AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum";
-        for row in sql.query_typed(query, &[(&table.oid, Type::OID)]).await? {
-            let column = Column { name: row.try_get(0)?, kind: table.kind_of(row.try_get(2)?) };
-            table.defaulted.extend(row.try_get::<_, bool>(3)?.then(|| column.name.clone()));
-            table.columns.push(column);
-        }
-        Ok(Some(table))
+            qualified,
+            is_partitioned: kind == "p",
+            columns: columns.collect(),
+            details,
+        })
     }
 
-    pub fn kind_of(&self, type_oid: u32) -> Kind {
-        self.types.kind_of(type_oid)
-    }
-
-    /// Reads only catalogs, so it does not queue behind a lock on the table.
-    pub async fn leaves(&self, sql: &Sql, publication: &str) -> Result<Vec<Leaf>> {
-        // ATTACH PARTITION updates the catalog row of every column but the system ones. A column whose row was
-        // written by the same command as theirs shows that the table has never been attached that way.
-        let query = "
-            WITH RECURSIVE tree(oid, attached_by, born_attached) AS (
-                SELECT $1, NULL::xid, true
-                UNION ALL
-                SELECT i.inhrelid,
-                       CASE WHEN age(tree.attached_by) < age(i.xmin) THEN tree.attached_by ELSE i.xmin END,
-                       tree.born_attached AND EXISTS (
-                           SELECT FROM pg_attribute system JOIN pg_attribute own USING (attrelid)
-                           WHERE attrelid = i.inhrelid AND system.attnum = -1 AND own.attnum > 0
-                             AND own.xmin = system.xmin AND own.cmin = system.cmin
-                             AND own.xmax = '0' AND system.xmax = '0')
-                FROM pg_inherits i JOIN tree ON tree.oid = i.inhparent)
-            SELECT c.oid, format('%s.%I', c.relnamespace::regnamespace, c.relname),
-                   coalesce(tree.attached_by::text::oid, 0),
-                   tree.born_attached AND c.relfilenode = c.oid
-                   OR c.oid = $1 AND EXISTS (SELECT FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid
-                                             WHERE prrelid = $1 AND pubname = $2),
-                   c.relpersistence = 'p' AND c.relkind = 'r', c.oid <> $1 AND NOT c.relispartition, c.relfilenode
-            FROM tree JOIN pg_class c USING (oid) WHERE c.relkind <> 'p'";
-        let rows = sql.query_typed(query, &[(&self.oid, Type::OID), (&publication, Type::TEXT)]).await?;
-        let leaves = rows.iter().map(|row| {
-            Ok(Leaf {
-                oid: row.try_get(0)?,
-                qualified: row.try_get(1)?,
-                attached_by: row.try_get(2)?,
-                is_pristine: row.try_get(3)?,
-                is_logged: row.try_get(4)?,
-                is_inheritance_child: row.try_get(5)?,
-                file: row.try_get(6)?,
-            })
-        });
-        leaves.collect()
-    }
-}
-
-impl Leaf {
-    /// Fails if inserts here would not reach the slot.
-    pub fn check(&self) -> Result<()> {
-        let name = &self.qualified;
-        if self.is_inheritance_child {
-            let cause = format!(
-                "{name} inherits from the outbox table, and a publication misses children that are added later"
-            );
-            return Err(Failure::operator(cause, "use declarative partitioning, as in sql/outbox_partitioned.sql"));
-        }
-        if !self.is_logged {
-            let cause = format!("{name} is unlogged or foreign, so its rows never reach the WAL");
-            let remedy = format!("ALTER TABLE {name} SET LOGGED; if it has rows, `outbox-cdc slot reset` sends them");
-            return Err(Failure::operator(cause, remedy));
-        }
-        Ok(())
+    pub fn details(&self, column: &str) -> Details {
+        self.details.get(column).cloned().unwrap_or_default()
     }
 }

@@ -33,7 +33,7 @@ enum Added {
 impl Types {
     pub async fn load(sql: &Sql) -> Result<Self> {
         let mut added = HashMap::new();
-        for row in sql.query_typed(ADDED_TYPES, &[]).await? {
+        for row in sql.rows(ADDED_TYPES, &[]).await? {
             let name: &str = row.try_get(1)?;
             let element: u32 = row.try_get(4)?;
             let definition = match row.try_get(2)? {

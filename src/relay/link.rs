@@ -1,223 +1,155 @@
-//! The link to the broker: publishes what the window allows, feeds verdicts back, and reconnects.
+//! The connection to the broker. It does what the driver asks and reports what happens. It decides nothing.
 
-use std::time::{Duration, Instant};
+use std::mem;
 
-use super::{
-    delivery::Delivery,
-    verdicts::{block, end_outage, report, take},
-};
+use futures_util::future::LocalBoxFuture;
+
 use crate::{
     outbox::{
-        Text, backoff,
         cursor::Ticket,
         failure::{Failure, Result},
+        message::Message,
+        publishing_id::Hole,
         refusal::{Reason, Refusal},
-        window::Window,
     },
-    postgres::state::record::Blocker,
-    rabbitmq::{Broker, Publisher},
+    rabbitmq::{Broker, Event, Publisher},
 };
-
-/// How long the broker may leave every message in flight unanswered. It doubles each time that it runs
-/// out, so that a message too large for a slow link still gets through.
-const CONFIRM_DEADLINE: Duration = Duration::from_secs(20);
-const MAX_DOUBLINGS: u32 = 5;
 
 pub struct Link<'a> {
     broker: &'a Broker,
     producer: Option<String>,
-    publisher: Option<Publisher>,
-    failures: u32,
-    deadlines_missed: u32,
+    state: State<'a>,
+}
+
+/// Work in progress is kept here, so that waiting for it can be cancelled.
+enum State<'a> {
+    Down,
+    Connecting(LocalBoxFuture<'a, Result<Publisher>>),
+    Ready(Publisher),
+    /// The exchange of this message is being declared.
+    Preparing(Ticket, LocalBoxFuture<'a, Result<(Publisher, Option<Refusal>)>>),
+}
+
+pub enum News {
+    Connected,
+    /// The message is to be sent now, unless its exchange was refused.
+    Prepared(Ticket, Option<Refusal>),
+    /// The broker has said something.
+    Events,
+    /// There may be events too, which came first.
+    Lost(Failure),
 }
 
 impl<'a> Link<'a> {
     pub fn new(broker: &'a Broker) -> Self {
-        Self { broker, producer: None, publisher: None, failures: 0, deadlines_missed: 0 }
+        Self { broker, producer: None, state: State::Down }
+    }
+
+    pub fn publisher(&self) -> Option<&Publisher> {
+        if let State::Ready(publisher) = &self.state { Some(publisher) } else { None }
     }
 
     /// One attempt to connect, and to declare the exchange so that queues can be bound to it.
     pub async fn try_connect(&mut self, exchange: Option<&str>) -> Result<()> {
-        let publisher = self.publisher.insert(self.broker.connect(self.producer.as_deref()).await?);
+        self.close().await;
+        let mut publisher = self.broker.connect(self.producer.as_deref()).await?;
         if let Some(exchange) = exchange {
             // A refusal is left for the first message, which it can name.
             publisher.prepare(exchange).await?;
         }
+        self.state = State::Ready(publisher);
         Ok(())
     }
 
-    /// From here on a stream deduplicates under this name.
-    pub async fn set_producer(&mut self, producer: &str) {
-        self.close().await;
-        self.producer = Some(producer.into());
+    /// From the next connection on, a stream deduplicates under this name.
+    pub fn set_producer(&mut self, producer: Option<&str>) {
+        self.producer = producer.map(Into::into);
+    }
+
+    /// [`News::Connected`] or [`News::Lost`] follows. A connection that is there already is kept.
+    pub fn start_connecting(&mut self) {
+        let (broker, producer) = (self.broker, self.producer.clone());
+        let existing = self.take();
+        self.state = State::Connecting(Box::pin(async move {
+            match existing {
+                Some(publisher) => Ok(publisher),
+                None => broker.connect(producer.as_deref()).await,
+            }
+        }));
+    }
+
+    pub fn disconnect(&mut self) {
+        self.take();
     }
 
     pub async fn close(&mut self) {
-        if let Some(publisher) = self.publisher.take() {
-            self.broker.remember(&publisher);
+        if let Some(publisher) = self.take() {
             publisher.close().await;
         }
     }
 
-    /// Tries until the broker answers, or an operator is needed.
-    pub async fn connected(&mut self, delivery: &Delivery<'_>) -> Result<&mut Publisher> {
-        let publisher = loop {
-            let connected = match self.publisher.take() {
-                Some(publisher) => Ok(publisher),
-                None => self.broker.connect(self.producer.as_deref()).await,
-            };
-            match connected {
-                Ok(publisher) => break publisher,
-                Err(failure) => self.back_off(delivery, failure).await?,
-            }
-        };
-        if delivery.is_main {
-            delivery.progress.update(|now| now.broker_up = true);
+    /// The messages that a stream may lack although it has later ones.
+    pub fn holes(&self) -> Vec<Hole> {
+        if let Some(publisher) = self.publisher() {
+            self.broker.remember(publisher);
         }
-        // After a missed deadline a connection proves nothing. The next verdict does.
-        if self.deadlines_missed == 0 {
-            end_outage(delivery);
-        }
-        if self.failures > 0 {
-            tracing::info!("connected to the broker again");
-        }
-        Ok(self.publisher.insert(publisher))
+        self.broker.holes.borrow().clone()
     }
 
-    /// Ends only with a failure that a new connection to the broker cannot cure. Cancelling it while
-    /// nothing is in flight leaves the link fit for another delivery.
-    pub async fn publish(&mut self, delivery: &Delivery<'_>) -> Failure {
-        loop {
-            match self.connected(delivery).await {
-                Ok(Publisher::Stream(stream)) if stream.has_hole => {
-                    return Failure::outage("the stream may lack a message that it would now take for a duplicate");
-                }
-                Ok(_) => {}
-                Err(failure) => return failure,
-            }
-            let connected_at = Instant::now();
-            let Err(failure) = self.exchange_with(delivery).await;
-            self.publisher.take().inspect(|publisher| self.broker.remember(publisher));
-            delivery.update(|window, _| window.disconnected());
-            if connected_at.elapsed() > CONFIRM_DEADLINE {
-                self.failures = 0;
-            }
-            if let Err(failure) = self.back_off(delivery, failure).await {
-                return failure;
-            }
+    /// Queues the message, or begins to declare its exchange. The link must have its publisher.
+    pub fn send(&mut self, ticket: Ticket, message: &Message) -> std::result::Result<(), Refusal> {
+        if let Some(defect) = &message.defect {
+            return Err(Refusal::new(Reason::Invalid, defect));
         }
-    }
-
-    async fn back_off(&mut self, delivery: &Delivery<'_>, failure: Failure) -> Result<()> {
-        if !failure.is_transient() {
-            return Err(failure);
+        if !self.publisher().is_some_and(|publisher| publisher.needs_preparation(&message.exchange)) {
+            return self.send_prepared(ticket, message);
         }
-        self.failures += 1;
-        tracing::warn!(attempt = self.failures, error_class = "retry", "{failure}; connecting to the broker again");
-        if delivery.is_main {
-            delivery.progress.broker_reconnects.inc();
-            delivery.progress.update(|now| now.broker_up = false);
+        if let Some(mut publisher) = self.take() {
+            let exchange = message.exchange.clone();
+            let prepared = async move { publisher.prepare(&exchange).await.map(|refusal| (publisher, refusal)) };
+            self.state = State::Preparing(ticket, Box::pin(prepared));
         }
-        block(
-            delivery,
-            Some(Blocker::new(
-                format!("the broker is not answering: {}", failure.cause()),
-                "bring it back; the relay keeps trying",
-            )),
-        );
-        tokio::time::sleep(backoff::waiting(self.failures)).await;
         Ok(())
     }
 
-    async fn exchange_with(&mut self, delivery: &Delivery<'_>) -> Result<std::convert::Infallible> {
-        let publisher = self.publisher.as_mut().ok_or_else(|| Failure::outage("not connected"))?;
-        let (mut events, mut is_blocked, mut heard_at) = (Vec::new(), false, Instant::now());
-        let mut watchdog = tokio::time::interval(Duration::from_secs(1));
-        watchdog.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        loop {
-            if delivery.window().in_flight() == 0 {
-                heard_at = Instant::now();
+    pub fn send_prepared(&mut self, ticket: Ticket, message: &Message) -> std::result::Result<(), Refusal> {
+        if let State::Ready(publisher) = &mut self.state { publisher.send(ticket, message) } else { Ok(()) }
+    }
+
+    /// Writes what is queued, and waits for something to happen. Cancel-safe.
+    pub async fn next(&mut self, events: &mut Vec<Event>) -> News {
+        let progress = match &mut self.state {
+            State::Down => return std::future::pending().await,
+            State::Connecting(connecting) => connecting.await.map(|publisher| (publisher, News::Connected)),
+            State::Preparing(ticket, preparing) => {
+                preparing.await.map(|(publisher, refusal)| (publisher, News::Prepared(*ticket, refusal)))
             }
-            while let Some((ticket, exchange)) =
-                delivery.update(|window, now| send_ready(delivery, window, publisher, now))
-            {
-                let refusal = publisher.prepare(&exchange).await?;
-                delivery.update(|window, now| send(delivery, window, publisher, ticket, refusal, now));
+            State::Ready(publisher) => match publisher.events(events).await {
+                Ok(()) => return News::Events,
+                Err(failure) => Err(failure),
+            },
+        };
+        match progress {
+            Ok((publisher, news)) => {
+                self.state = State::Ready(publisher);
+                news
             }
-            let retry_at = delivery.window().retry_at();
-            tokio::select! {
-                biased;
-                result = publisher.events(&mut events) => {
-                    delivery.update(|window, now| {
-                        events.drain(..).for_each(|event| take(delivery, window, event, &mut is_blocked, now));
-                    });
-                    result?;
-                    if self.deadlines_missed > 0 && !is_blocked {
-                        end_outage(delivery);
-                    }
-                    (heard_at, self.failures, self.deadlines_missed) = (Instant::now(), 0, 0);
-                }
-                _ = watchdog.tick() => {
-                    self.broker.remember(publisher);
-                    // Under an alarm the broker still sends heartbeats, and a new connection would fare no better.
-                    let deadline = CONFIRM_DEADLINE * (1 << self.deadlines_missed.min(MAX_DOUBLINGS));
-                    if !is_blocked && heard_at.elapsed() > deadline {
-                        self.deadlines_missed += 1;
-                        return Err(Failure::outage(format!("no confirm within {} s", deadline.as_secs())));
-                    }
-                }
-                () = delivery.changed() => {}
-                () = sleep_until(retry_at) => {}
+            Err(failure) => {
+                self.disconnect();
+                News::Lost(failure)
             }
         }
+    }
+
+    fn take(&mut self) -> Option<Publisher> {
+        let State::Ready(publisher) = mem::replace(&mut self.state, State::Down) else { return None };
+        self.broker.remember(&publisher);
+        Some(publisher)
     }
 }
 
 impl Drop for Link<'_> {
     fn drop(&mut self) {
-        self.publisher.iter().for_each(|publisher| self.broker.remember(publisher));
-    }
-}
-
-/// Sends all that may go. Stops at a message whose exchange has to be prepared first, and returns it.
-fn send_ready(
-    delivery: &Delivery<'_>,
-    window: &mut Window,
-    publisher: &mut Publisher,
-    now: Instant,
-) -> Option<(Ticket, Text)> {
-    loop {
-        let ticket = window.next(now)?;
-        let message = &window.entry(ticket)?.message;
-        let defect = message.defect.as_ref().map(|defect| Refusal::new(Reason::Invalid, defect));
-        if defect.is_none() && publisher.needs_preparation(&message.exchange) {
-            return Some((ticket, message.exchange.clone()));
-        }
-        send(delivery, window, publisher, ticket, defect, now);
-    }
-}
-
-fn send(
-    delivery: &Delivery<'_>,
-    window: &mut Window,
-    publisher: &mut Publisher,
-    ticket: Ticket,
-    refusal: Option<Refusal>,
-    now: Instant,
-) {
-    let Some(entry) = window.entry(ticket) else { return };
-    if entry.attempts > 1 {
-        delivery.progress.retried.inc();
-    }
-    if let Some(refusal) = refusal.or_else(|| publisher.send(ticket, &entry.message).err()) {
-        report(delivery, window, ticket, &refusal);
-        window.unsendable(ticket, refusal, now);
-    }
-}
-
-async fn sleep_until(time: Option<Instant>) {
-    match time {
-        Some(time) => tokio::time::sleep_until(time.into()).await,
-        None => std::future::pending().await,
+        self.disconnect();
     }
 }

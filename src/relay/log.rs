@@ -3,8 +3,9 @@
 use std::sync::LazyLock;
 
 use crate::outbox::{
+    delivery::{Entry, Outcome},
+    failure::Failure,
     refusal::Refusal,
-    window::{Entry, Outcome},
 };
 
 /// Tells this process from other relays.
@@ -43,6 +44,7 @@ pub fn settled(entry: &Entry, outcome: Outcome) {
         (Outcome::Unrouted, _) => {
             about!(debug, entry, "unroutable", "no queue is bound, which --allow-unroutable allows")
         }
+        (Outcome::LeftOut, _) => about!(debug, entry, "none", "left out, as --skip-when says"),
         (Outcome::Held, _) => about!(debug, entry, class(entry), "held"),
     }
 }
@@ -61,5 +63,13 @@ pub fn failed(entry: &Entry) {
         entry,
         class(entry),
         "a held message is out of attempts. Fix: `outbox-cdc held retry` or `outbox-cdc held discard`"
+    );
+}
+
+pub fn refused_login(failure: &Failure, attempt: u32) {
+    tracing::error!(
+        attempt,
+        error_class = "operator",
+        "{failure}. Trying again, in case the password is being changed"
     );
 }

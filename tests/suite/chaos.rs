@@ -133,11 +133,11 @@ impl Chaos<'_> {
             }
             self.scene.pg.holds(&format!(
                 "(SELECT bool_and(confirmed_flush_lsn >= '{end}') FROM pg_replication_slots WHERE plugin = 'pgoutput')
-                 AND NOT EXISTS (SELECT FROM outbox_cdc.held WHERE closed_at IS NULL)"
+                 AND NOT EXISTS (SELECT FROM outbox_cdc.held_messages WHERE closed_at IS NULL)"
             ))
         });
         if holds {
-            self.scene.wait_until_proven();
+            self.scene.wait_until_confirmed();
             self.prune();
         }
         let committed = self.scene.committed();
@@ -243,7 +243,9 @@ fn into_a_queue(mut scene: Scene, relays: Vec<Vec<String>>, holds: bool, order: 
     chaos.check_marks(&mut arrived);
     report(&committed, &arrived, order);
     if holds {
-        assert!(scene.rows().len() < committed.len() && scene.pg.holds("EXISTS (SELECT FROM outbox_cdc.held)"));
+        assert!(
+            scene.rows().len() < committed.len() && scene.pg.holds("EXISTS (SELECT FROM outbox_cdc.held_messages)")
+        );
     }
     routes
 }

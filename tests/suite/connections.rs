@@ -2,11 +2,7 @@
 
 use std::{fs, net::TcpListener, process::Command, thread};
 
-use outbox_cdc::{
-    net::secret::Secret,
-    outbox::failure::Failure,
-    postgres::{replication::Replication, server::Server},
-};
+use outbox_cdc::connecting::{Failure, Replication, Secret, Server};
 
 use crate::support::{
     certificates::file,

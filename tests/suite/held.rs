@@ -41,7 +41,7 @@ fn hold_aggregate_queues_the_aggregate_across_a_restart_and_releases_it_in_order
         next += AGGREGATES;
         scene.insert(next..=next);
         scene.expect_once([next]);
-        !scene.pg.holds(&format!("EXISTS (SELECT FROM outbox_cdc.held WHERE id = '{}')", id(next)))
+        !scene.pg.holds(&format!("EXISTS (SELECT FROM outbox_cdc.held_messages WHERE id = '{}')", id(next)))
     });
 }
 
@@ -63,7 +63,7 @@ fn the_cursor_passes_a_held_message_only_once_its_copy_is_committed() {
     let scene = Scene::new();
     let relay = scene.relay(&HOLD_AGGREGATE);
     let mut blocker = scene.pg.connect();
-    blocker.batch_execute("BEGIN; LOCK outbox_cdc.held IN SHARE MODE").unwrap();
+    blocker.batch_execute("BEGIN; LOCK outbox_cdc.held_messages IN SHARE MODE").unwrap();
     scene.insert_unroutable(1..=1);
     let commit = scene.wal_end();
     scene.insert(2..=2);
@@ -89,7 +89,7 @@ fn an_outage_holds_nothing() {
     relay.wait_for_logs("connecting to the broker again", 4);
     broker.set(Mode::Open);
     scene.expect_in(Order::Aggregate, 1..=50);
-    assert!(scene.pg.holds("NOT EXISTS (SELECT FROM outbox_cdc.held)"));
+    assert!(scene.pg.holds("NOT EXISTS (SELECT FROM outbox_cdc.held_messages)"));
 }
 
 #[test]
@@ -149,16 +149,16 @@ fn discarding_a_message_frees_those_behind_it_and_old_copies_are_tidied_away() {
     scene.run(&["held", "discard", &id(1), "--yes"]);
     scene.expect_once([SECOND]);
     assert_eq!(scene.json(&["held", "list", "--aggregate-id", "o-2"])["total"], 1);
-    scene.pg.wait_until("(SELECT count(closed_at) = 2 FROM outbox_cdc.held)");
+    scene.pg.wait_until("(SELECT count(closed_at) = 2 FROM outbox_cdc.held_messages)");
 
     relay.stop();
     scene.pg.run(
-        "UPDATE outbox_cdc.held SET closed_at = closed_at - interval '8 days', held_at = '2001-01-01';
+        "UPDATE outbox_cdc.held_messages SET closed_at = closed_at - interval '8 days', held_at = '2001-01-01';
                   UPDATE outbox_cdc.actions SET at = '2001-01-01'",
     );
     scene.drain(&[]);
     assert_eq!(
-        scene.pg.column("SELECT id FROM outbox_cdc.held UNION ALL SELECT action FROM outbox_cdc.actions"),
+        scene.pg.column("SELECT id FROM outbox_cdc.held_messages UNION ALL SELECT action FROM outbox_cdc.actions"),
         [id(2)]
     );
 }

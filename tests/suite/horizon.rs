@@ -116,7 +116,7 @@ fn the_horizon_freezes_when_the_table_leaves_the_publication_between_two_checks(
     let scene = Scene::new();
     let mut relay = scene.relay(&[]);
     scene.insert(1..=1);
-    scene.wait_until_proven();
+    scene.wait_until_confirmed();
     scene.pg.run(&format!(
         "ALTER PUBLICATION orders_outbox DROP TABLE outbox_messages; {};
                            ALTER PUBLICATION orders_outbox ADD TABLE outbox_messages",
@@ -138,7 +138,7 @@ fn a_transaction_id_that_is_reused_after_a_crash_is_not_proven() {
         Scene::on(Postgres::start(&["wal_writer_delay=10s", "autovacuum=off"]), Rabbit::shared(), "classic");
     let relay = scene.relay(&[]);
     scene.insert(1..=1);
-    scene.wait_until_proven();
+    scene.wait_until_confirmed();
     // With the WAL writer stopped, these ids are spent in memory only, and the relay samples past them.
     let writer: u32 =
         scene.pg.value("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'").parse().unwrap();

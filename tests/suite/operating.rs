@@ -180,7 +180,7 @@ fn reset_after_a_lost_slot_sends_every_missed_row_and_not_the_history() {
         // Begun, and dated, long before the rows that are delivered around it.
         let mut late = scene.pg.connect();
         late.batch_execute(&format!("BEGIN; {}", insert_with(101..=101, &[("created_at", "'2001-01-01'")]))).unwrap();
-        scene.wait_until_proven();
+        scene.wait_until_confirmed();
         scene.write_elsewhere();
         scene.wait_until_confirmed();
         relay.stop();
@@ -227,7 +227,7 @@ fn reset_can_be_killed_at_any_point_and_run_again() {
     let obstacles = [
         "LOCK pg_publication_rel IN SHARE MODE",
         "SELECT pg_current_xact_id()",
-        "LOCK outbox_cdc.backfill IN SHARE MODE",
+        "LOCK outbox_cdc.row_lists IN SHARE MODE",
     ];
     for (round, obstacle) in (1..).zip(obstacles) {
         scene.pg.run("ALTER PUBLICATION orders_outbox DROP TABLE outbox_messages");

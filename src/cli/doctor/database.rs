@@ -1,228 +1,165 @@
-//! The checks on the database: the table, its publication and its slot.
+//! The checks on the database, in the order in which a start would meet them.
 
-use super::{
-    findings::Findings,
-    server::{capacity, encryption, failover, wal_limit},
-};
+use super::{findings::Findings, server, slot};
 use crate::{
-    cli::{flags, output, target::Target},
+    cli::{
+        flags, output,
+        target::{Narrowed, Target},
+    },
     outbox::{
+        definition::Source,
         failure::{Failure, Result},
-        shard::Shard,
     },
     postgres::{
-        continuity, lock,
+        self, first_start, lock,
+        outbox::Outbox,
         outbox_table::OutboxTable,
-        publication,
+        poll,
         replication::Replication,
-        slot,
-        state::{
-            self,
-            record::{Phase, Record},
-        },
-        table::Leaf,
+        state::{self, record::Start},
     },
+    relay::{Options, preflight},
 };
 
-pub async fn examine(findings: &mut Findings, target: &Target<'_>, flags: &flags::Outbox) -> Result<()> {
-    let Target { server, sql, .. } = target;
+pub async fn examine(
+    findings: &mut Findings,
+    target: &Target<'_>,
+    flags: &flags::Outbox,
+    options: &Options,
+) -> Result<()> {
+    let sql = &target.sql;
     target.limit_lock_waits().await?;
-    encryption(findings, target).await?;
-    findings.note("wal_level", slot::check_wal_level(sql).await, |()| "logical".into());
+    server::encryption(findings, target).await?;
     let is_running = lock::owner(sql, target.name).await?.is_some();
-    capacity(findings, target, is_running).await?;
-    let mut replication = match Replication::connect(server).await {
-        // With every sender in use, that is the finding, and it is made above.
-        Err(Failure::Overloaded(_)) => None,
-        connected => findings.note("replication", connected, |_| {
-            format!("{} may replicate, with no pooler in between", server.settings.user)
-        }),
+    let mut replication = None;
+    if options.source == Source::Wal {
+        replication = examine_replication(findings, target, is_running).await?;
+    }
+    findings.note("state", state::check_privileges(sql).await, |()| "the role may use the outbox_cdc schema".into());
+
+    let opened = target.narrowed(flags).await.and_then(|it| it.outbox.check_is_not_empty().map(|()| it));
+    let opened = match opened {
+        Err(failure @ Failure::NoTable(_)) if options.wait_for_table => {
+            findings.warn("table", failure.cause(), "the relay waits until the application's migrations have made it");
+            None
+        }
+        opened => findings.note("table", opened, Narrowed::label),
     };
-    state_schema(findings, target).await?;
-
-    let opened =
-        target.outbox(flags).await.and_then(|outbox| outbox.leaves.iter().try_for_each(Leaf::check).map(|()| outbox));
-    if let Some(outbox) = findings.note("table", opened, |outbox| outbox.table.qualified.clone()) {
-        findings.ok("mapping", mapping(&outbox));
-        findings.note("privileges", outbox.check_readable(sql, &server.settings.user).await, |()| {
-            "every row can be read".into()
-        });
-        publication_health(findings, target, &outbox).await?;
-        slot_health(findings, target, &outbox, replication.as_mut()).await;
-        shards(findings, target, &outbox).await?;
-        if outbox.definition.message_prefix.is_some() {
-            findings.note("tableless", publication::check_emit_is_restricted(sql).await, |()| {
-                "PUBLIC may not emit messages".into()
-            });
+    if let Some(narrowed) = opened {
+        examine_tables(findings, target, &narrowed, options).await?;
+        if options.source == Source::Wal {
+            slot::publication(findings, target, &narrowed.outbox, &narrowed.tables()).await?;
+            slot::health(findings, target, &narrowed.outbox, replication.as_mut()).await;
         }
+        slot::shards(findings, target, &narrowed.outbox).await?;
     }
-    if let Some(record) = &target.record {
-        if let Some(blocker) = record.blocker.as_ref().filter(|_| is_running) {
-            findings.fault("delivery", Failure::operator(&blocker.cause, &blocker.remedy));
-        }
-        let failed = target.held().counts().await?.failed as u64;
-        if failed > 0 {
-            findings.warn(
-                "held",
-                format!("{} out of attempts", output::count(failed, "message")),
-                "see `outbox-cdc held list`",
-            );
-        }
-    }
-    wal_limit(findings, target).await?;
-    failover(findings, target).await
-}
-
-async fn state_schema(findings: &mut Findings, target: &Target<'_>) -> Result<()> {
-    let query = "
-        SELECT coalesce(
-            (SELECT has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(c.oid, 'UPDATE')
-             FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-             WHERE nspname = 'outbox_cdc' AND relname = 'slots'),
-            (SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace WHERE nspname = 'outbox_cdc'),
-            has_database_privilege(current_database(), 'CREATE'))";
-    match (target.sql.query_one_scalar(query, &[]).await?, &target.slot) {
-        (true, _) => findings.ok("state", "the role may use the outbox_cdc schema"),
-        (false, Some(_)) => findings.warn(
-            "state",
-            "without the outbox_cdc schema there is no backfill, holding, pruning or reset",
-            state::GRANT,
-        ),
-        (false, None) => findings.fault(
-            "state",
-            Failure::operator("without the outbox_cdc schema the relay cannot create a slot", state::GRANT),
-        ),
+    examine_delivery(findings, target, is_running).await?;
+    if options.source == Source::Wal {
+        server::wal_limit(findings, target).await?;
+        server::hazards(findings, target).await?;
+        server::failover(findings, target).await?;
     }
     Ok(())
 }
 
-fn mapping(outbox: &OutboxTable) -> String {
+async fn examine_replication(
+    findings: &mut Findings,
+    target: &Target<'_>,
+    is_running: bool,
+) -> Result<Option<Replication>> {
+    findings
+        .note("wal_level", postgres::slot::check_wal_level(&target.sql).await, |()| "allows logical decoding".into());
+    server::capacity(findings, target, is_running).await?;
+    let user = &target.server.settings.user;
+    Ok(match Replication::connect(&target.server).await {
+        // With every sender in use, that is the finding, and it is made above.
+        Err(Failure::Overloaded(_)) => None,
+        connected => {
+            findings.note("replication", connected, |_| format!("{user} may replicate, with no pooler in between"))
+        }
+    })
+}
+
+async fn examine_tables(
+    findings: &mut Findings,
+    target: &Target<'_>,
+    narrowed: &Narrowed,
+    options: &Options,
+) -> Result<()> {
+    let (sql, outbox, tables) = (&target.sql, &narrowed.outbox, narrowed.tables());
+    let mut mappings: Vec<String> = tables.iter().map(|table| mapping(outbox, table)).collect();
+    mappings.sort();
+    mappings.dedup();
+    for mapping in mappings {
+        findings.ok("mapping", mapping);
+    }
+    for waiting in &outbox.waiting {
+        findings.fault("table", waiting.failure.clone());
+    }
+    let permitted = async {
+        for table in &tables {
+            table.check_readable(sql, &target.server.settings.user).await?;
+            preflight::check_table(options, sql, table).await?;
+        }
+        Ok(())
+    };
+    let is_permitted = findings.note("privileges", permitted.await, |()| "every row can be read".into()).is_some();
+    if outbox.definition.message_prefix.is_some() {
+        let detail =
+            if options.allow_public_emit { "any role may emit messages" } else { "PUBLIC may not emit messages" };
+        findings.note("tableless", preflight::check_tableless(options, sql, outbox).await, |()| detail.into());
+    }
+    if is_permitted && target.record.is_none() && target.slot.is_none() {
+        let counted = async {
+            let mut outbox = outbox.clone();
+            target.setup(false).check_marks(&mut outbox, options.start).await?;
+            if options.start == Some(Start::Now) { Ok(0) } else { first_start::count_unsent(sql, &outbox.all()).await }
+        };
+        findings.note("first start", counted.await, |rows| {
+            format!("would send {} from the table", output::count(*rows, "row"))
+        });
+    }
+    if is_permitted && options.source == Source::Poll {
+        for table in &tables {
+            if let Some(statement) = poll::missing_index(sql, table).await? {
+                findings.warn("poll index", format!("each poll reads all of {}", table.table.qualified), statement);
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn examine_delivery(findings: &mut Findings, target: &Target<'_>, is_running: bool) -> Result<()> {
+    let Some(record) = &target.record else { return Ok(()) };
+    match record.blocker.as_ref().filter(|_| is_running) {
+        Some(slowdown) if slowdown.is_slowdown => findings.warn("delivery", &slowdown.cause, &slowdown.remedy),
+        Some(blocker) => findings.fault("delivery", Failure::operator(&blocker.cause, &blocker.remedy)),
+        None => {}
+    }
+    let failed = target.held().counts(None, record.legacy.is_some()).await?.failed as u64;
+    if failed > 0 {
+        findings.warn(
+            "held",
+            format!("{} out of attempts", output::count(failed, "message")),
+            "see `outbox-cdc held list`",
+        );
+    }
+    Ok(())
+}
+
+fn mapping(outbox: &Outbox, table: &OutboxTable) -> String {
     let definition = &outbox.definition;
-    let mut parts: Vec<String> =
-        outbox.mapping.roles.iter().map(|(role, column)| format!("{role}={}", column.name)).collect();
+    let columns = table.mapping.roles.iter().filter(|(role, _)| !definition.set.contains_key(role));
+    let mut parts: Vec<String> = columns.map(|(role, column)| format!("{role}={}", column.name)).collect();
+    parts.extend(definition.set.iter().map(|(role, template)| format!("{role} set to '{template}'")));
     parts.extend(definition.header_columns.iter().map(|(column, header)| format!("header {header}={column}")));
+    parts.extend(definition.headers.iter().map(|(header, template)| format!("header {header} set to '{template}'")));
+    parts.extend(definition.skip_when.iter().map(|mark| format!("skipped when {mark}")));
+    parts.extend(definition.sent_when.iter().map(|mark| format!("sent when {mark}")));
+    parts.extend(definition.failed_when.iter().map(|mark| format!("failed when {mark}")));
     let destination = definition.stream.as_ref().map_or_else(
         || format!("exchange '{}', routing key '{}'", definition.exchange, definition.routing_key),
         |stream| format!("stream {}", stream.name),
     );
     format!("{}; {destination}", parts.join(", "))
-}
-
-async fn publication_health(findings: &mut Findings, target: &Target<'_>, outbox: &OutboxTable) -> Result<()> {
-    let (Target { server, sql, .. }, name) = (target, &outbox.definition.publication);
-    let is_first_start = target.slot.is_none() && target.record.is_none();
-    if is_first_start && publication::fingerprint(server, sql, outbox).await?.is_none() {
-        let query = "
-            SELECT pg_has_role(relowner, 'USAGE') AND has_database_privilege(current_database(), 'CREATE')
-            FROM pg_class WHERE oid = $1";
-        let may_create = match sql.query_one_scalar(query, &[&outbox.table.oid]).await? {
-            true => Ok(()),
-            false => Err(Failure::operator(
-                format!("{name} does not exist, and this role may not create it"),
-                "have the table's owner run what `outbox-cdc init --sql` prints",
-            )),
-        };
-        findings.note("publication", may_create, |()| format!("{name} will be created at first start"));
-        return Ok(());
-    }
-    findings.note("publication", publication::check(server, sql, outbox).await, |()| {
-        format!("{name} carries every insert")
-    });
-    let query = "
-        SELECT FROM pg_publication, pg_class c
-        WHERE pubname = $1 AND c.oid = $2 AND (pubupdate OR pubdelete) AND relreplident IN ('d', 'n')
-          AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary AND relreplident = 'd')";
-    if sql.query_opt(query, &[name, &outbox.table.oid]).await?.is_some() {
-        let fix = format!("add a primary key, or ALTER TABLE {} REPLICA IDENTITY FULL", outbox.table.qualified);
-        findings.warn(
-            "publication",
-            "it publishes updates or deletes of a table with no key, so those statements fail",
-            fix,
-        );
-    }
-    Ok(())
-}
-
-async fn slot_health(
-    findings: &mut Findings,
-    target: &Target<'_>,
-    outbox: &OutboxTable,
-    replication: Option<&mut Replication>,
-) {
-    let Target { server, sql, name, .. } = target;
-    let verdict = async {
-        let slot = match (&target.slot, target.record.as_ref().map(|record| &record.phase)) {
-            (_, Some(Phase::Creating(_) | Phase::Dropping(_))) => {
-                return Ok("is being created; a relay finishes that".into());
-            }
-            (Some(slot), _) => slot,
-            (None, None) => {
-                return target
-                    .setup(outbox, true)
-                    .check_is_only_slot()
-                    .await
-                    .map(|()| "will be created at first start".into());
-            }
-            (None, Some(Phase::Dropped)) => return Err(continuity::decommissioned(name)),
-            (None, Some(_)) => return Err(continuity::lost(name)),
-        };
-        let confirmed = slot.usable()?;
-        if let Some((record, replication)) =
-            target.record.as_ref().filter(|record| record.phase != Phase::Dropped).zip(replication)
-        {
-            let now = continuity::Identity::read(server, sql, replication.identify().await?, outbox).await?;
-            record.identity.check(&now, replication, outbox, confirmed).await?;
-            record.check_unmoved(&now, confirmed)?;
-        }
-        Ok(format!("is at {confirmed}, {} behind", output::bytes(slot.lag_bytes())))
-    };
-    findings.note("slot", verdict.await, |state: &String| format!("{name} {state}"));
-    if let Some((slot, safe)) = target.slot.as_ref().and_then(|slot| Some((slot, slot.safe_bytes?.max(0) as u64)))
-        && safe < slot.retained_bytes
-    {
-        let detail = format!(
-            "it retains {} of WAL, and is invalidated after {} more",
-            output::bytes(slot.retained_bytes),
-            output::bytes(safe)
-        );
-        findings.warn("slot", detail, "get the relay delivering, or raise max_slot_wal_keep_size");
-    }
-}
-
-async fn shards(findings: &mut Findings, target: &Target<'_>, outbox: &OutboxTable) -> Result<()> {
-    let records = Record::on_table(&target.sql, &outbox.table).await?;
-    let others = records
-        .iter()
-        .filter(|record| record.slot != *target.name)
-        .filter_map(|record| Some((&record.slot, record.definition.shard?)));
-    let Some(own) = outbox.definition.shard else { return Ok(()) };
-    let shards: Vec<_> = others.chain([(target.name, own)]).collect();
-    let owners = |bucket: u8| shards.iter().filter(move |(_, shard)| shard.buckets().any(|owned| owned == bucket));
-    let is_covered = |shard: &Shard| shard.buckets().all(|bucket| owners(bucket).next().is_some());
-    let missing: Vec<String> = (0..own.count)
-        .map(|index| Shard { index, ..own })
-        .filter(|shard| !is_covered(shard))
-        .map(|shard| shard.to_string())
-        .collect();
-    let overlap = (0..=u8::MAX)
-        .map(|bucket| owners(bucket).map(|(slot, shard)| format!("{slot} ({shard})")).collect::<Vec<_>>())
-        .find(|owners| owners.len() > 1);
-    if !missing.is_empty() {
-        let fix = format!("start a relay with a slot of its own and --shard {}", missing[0]);
-        findings.fault("shards", Failure::operator(format!("no slot delivers the shard {}", missing.join(", ")), fix));
-    }
-    match overlap {
-        Some(owners) => findings.fault(
-            "shards",
-            Failure::operator(
-                format!("{} overlap", owners.join(" and ")),
-                "drain the old one, then run `outbox-cdc slot drop --slot OLD`",
-            ),
-        ),
-        None if missing.is_empty() => {
-            findings.ok("shards", format!("every row belongs to one of {}", output::count(shards.len() as u64, "slot")))
-        }
-        None => {}
-    }
-    Ok(())
 }

@@ -47,6 +47,15 @@ impl Findings {
 
     /// Notes the result of a check, and hands on its value.
     pub fn note<T>(&mut self, check: &'static str, result: Result<T>, detail: impl FnOnce(&T) -> String) -> Option<T> {
-        result.inspect(|value| self.ok(check, detail(value))).map_err(|failure| self.fault(check, failure)).ok()
+        match result {
+            Ok(value) => {
+                self.ok(check, detail(&value));
+                Some(value)
+            }
+            Err(failure) => {
+                self.fault(check, failure);
+                None
+            }
+        }
     }
 }

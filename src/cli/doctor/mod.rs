@@ -4,6 +4,7 @@ mod broker;
 mod database;
 mod findings;
 mod server;
+mod slot;
 
 use serde_json::json;
 
@@ -23,18 +24,19 @@ pub struct Args {
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
-    outbox: flags::Outbox,
+    relay: flags::Relay,
 }
 
 pub async fn run(global: &Global, args: Args) -> Result<()> {
     let mut findings = Findings::default();
-    let mut definition = args.outbox.over(Definition::standard(global.slot()?));
+    let mut definition = args.relay.outbox.over(Definition::standard(global.slot()?));
     let connected = Target::connect(global).await;
     if let Some(target) =
         findings.note("postgres", connected, |target| format!("{}, version {}", target.server, target.server.version))
     {
-        definition = target.definition(&args.outbox);
-        if let Err(failure) = database::examine(&mut findings, &target, &args.outbox).await {
+        definition = target.definition(&args.relay.outbox);
+        let options = args.relay.options(global, &definition)?;
+        if let Err(failure) = database::examine(&mut findings, &target, &args.relay.outbox, &options).await {
             findings.fault("postgres", failure);
         }
     }

@@ -5,12 +5,15 @@ use crate::{
     cli::target::Target,
     net::is_local,
     outbox::failure::{Failure, Result},
-    postgres::identifier,
+    postgres::{identifier, slot},
 };
 
 pub async fn encryption(findings: &mut Findings, target: &Target<'_>) -> Result<()> {
-    let is_encrypted: bool =
-        target.sql.query_one_scalar("SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()", &[]).await?;
+    let is_encrypted: bool = target.sql.value("SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()", &[]).await?;
+    if target.server.is_pooled() {
+        findings.ok("postgres TLS", "not checked, because Postgres sees only the pooler's connection");
+        return Ok(());
+    }
     let fix = "add sslmode=verify-full and sslrootcert to --database-url";
     match (is_encrypted, target.server.settings.tls.check_name) {
         (true, true) => findings.ok("postgres TLS", "encrypted, and the server is verified"),
@@ -25,7 +28,7 @@ pub async fn encryption(findings: &mut Findings, target: &Target<'_>) -> Result<
 pub async fn capacity(findings: &mut Findings, target: &Target<'_>, is_running: bool) -> Result<()> {
     let query = "SELECT current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots),
                         current_setting('max_wal_senders')::int - (SELECT count(*) FROM pg_stat_replication)";
-    let row = target.sql.query_one(query, &[]).await?;
+    let row = target.sql.row(query, &[]).await?;
     for (check, setting, free, needed) in [
         ("free slots", "max_replication_slots", row.try_get::<_, i64>(0)?, i64::from(target.slot.is_none())),
         ("free senders", "max_wal_senders", row.try_get(1)?, i64::from(!is_running)),
@@ -45,7 +48,7 @@ pub async fn capacity(findings: &mut Findings, target: &Target<'_>, is_running: 
 }
 
 pub async fn wal_limit(findings: &mut Findings, target: &Target<'_>) -> Result<()> {
-    let limit: String = target.sql.query_one_scalar("SELECT current_setting('max_slot_wal_keep_size')", &[]).await?;
+    let limit: String = target.sql.value("SELECT current_setting('max_slot_wal_keep_size')", &[]).await?;
     match limit.as_str() {
         "-1" => findings.warn(
             "WAL limit",
@@ -53,6 +56,28 @@ pub async fn wal_limit(findings: &mut Findings, target: &Target<'_>) -> Result<(
             "ALTER SYSTEM SET max_slot_wal_keep_size = '20GB', or what the disk can spare; SELECT pg_reload_conf()",
         ),
         limit => findings.ok("WAL limit", format!("max_slot_wal_keep_size is {limit}")),
+    }
+    Ok(())
+}
+
+/// Settings that treat the slot or its reader as something that it is not.
+pub async fn hazards(findings: &mut Findings, target: &Target<'_>) -> Result<()> {
+    let query = format!(
+        "SELECT {}, nullif(current_setting('idle_replication_slot_timeout', true), '0')",
+        slot::COUNTS_AS_STANDBY
+    );
+    let row = target.sql.row(&query, &[]).await?;
+    if row.try_get(0)? {
+        findings.fault("synchronous standbys", slot::counts_as_standby());
+    }
+    if let Some(timeout) = row.try_get::<_, Option<&str>>(1)? {
+        findings.warn(
+            "idle slots",
+            format!(
+                "idle_replication_slot_timeout is {timeout}, so the slot is invalidated if no relay runs for that long"
+            ),
+            "set it to 0, or longer than any outage that the slot should outlast",
+        );
     }
     Ok(())
 }
@@ -65,7 +90,7 @@ pub async fn failover(findings: &mut Findings, target: &Target<'_>) -> Result<()
                (SELECT string_agg(name, ', ') FROM string_to_table(awaited, ',') listed, btrim(listed, ' \"') name
                 WHERE NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = name AND active))
         FROM current_setting('synchronized_standby_slots', true) awaited";
-    let row = target.sql.query_one(query, &[]).await?;
+    let row = target.sql.row(query, &[]).await?;
     let (has_standby, awaited, absent): (bool, &str, Option<&str>) =
         (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
     let is_failover_slot = target.slot.as_ref().is_none_or(|slot| slot.failover);

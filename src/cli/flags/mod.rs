@@ -1,29 +1,27 @@
 //! The flags that several commands share.
 
+mod filter;
 mod global;
 mod outbox;
+mod relay;
 
 use clap::{Args, ValueEnum};
 
 pub use self::{
+    filter::Filter,
     global::{Global, LogFormat, LogLevel},
     outbox::Outbox,
+    relay::Relay,
 };
-use crate::{
-    outbox::window::{Policy, Rules},
-    postgres::state::record::Start,
-};
-
-pub const MAX_IN_FLIGHT: u32 = 2048;
-pub const MAX_IN_FLIGHT_BYTES: bytesize::ByteSize = bytesize::ByteSize::mib(8);
+use crate::postgres::state::record::Start;
 
 /// The flags for making a slot.
 #[derive(Args)]
 #[command(next_help_heading = "First start")]
 pub struct Creation {
-    /// Whether a new slot first sends the rows that are already in the table
-    #[arg(long, value_name = "WHERE", default_value = "table")]
-    start_from: StartFrom,
+    /// What a first start does with the rows in the table [default: sends them, if it can tell which were sent]
+    #[arg(long, value_name = "WHERE")]
+    start_from: Option<StartFrom>,
     #[command(flatten)]
     pub failover: Failover,
 }
@@ -37,25 +35,18 @@ pub struct Failover {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum StartFrom {
+    /// Send every row that is not known to be sent
     Table,
+    /// Send none of them
     Now,
 }
 
 impl Creation {
-    pub fn start(&self) -> Start {
-        match self.start_from {
+    pub fn start(&self) -> Option<Start> {
+        self.start_from.map(|from| match from {
             StartFrom::Table => Start::Table,
             StartFrom::Now => Start::Now,
-        }
-    }
-}
-
-pub fn default_rules(to_stream: bool) -> Rules {
-    Rules {
-        policy: Policy::Wait,
-        max_messages: MAX_IN_FLIGHT as usize,
-        max_bytes: MAX_IN_FLIGHT_BYTES.0 as usize,
-        to_stream,
+        })
     }
 }
 

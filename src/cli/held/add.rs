@@ -15,7 +15,7 @@ use crate::{
     },
     postgres::{
         lock,
-        state::{held_admin::Filter, record::Record},
+        state::{held::Filter, record::Record},
     },
 };
 
@@ -66,5 +66,22 @@ pub async fn run(target: &Target<'_>, id: &str, format: &Format) -> Result<()> {
         printable(&id)
     );
     format.report(&json!({"slot": &**target.name, "id": id, "held": true}), done);
+    Ok(())
+}
+
+/// It takes effect within a second on a running relay, and at the start of any other.
+pub async fn pause(target: &Target<'_>, event_type: &str, format: &Format) -> Result<()> {
+    let (store, json) = (target.held(), json!({"slot": &**target.name, "event_type": event_type, "held": true}));
+    let paused = async {
+        store.pause(event_type).await?;
+        target.record_action("held add", &json).await
+    };
+    target.sql.patiently(&store.begin_durably(), paused).await?;
+    let done = format!(
+        "Messages of the type {event_type} are set aside from now on, and later messages of their aggregates wait \
+         behind them. To send them and end this: `outbox-cdc held retry --event-type {}`",
+        shell_words::quote(event_type)
+    );
+    format.report(&json, printable(&output::for_slot(&done, target.name)));
     Ok(())
 }

@@ -9,7 +9,7 @@ use crate::{
         target::Target,
     },
     outbox::failure::{Failure, Result},
-    postgres::state::held_admin::{Filter, Listed},
+    postgres::state::held::{Filter, Listed},
 };
 
 const PLAN_ROWS: u32 = 20;
@@ -22,27 +22,40 @@ pub struct Change<'a> {
     /// Those that the plan shows.
     pub listed: Vec<Listed>,
     pub json: Value,
+    /// Set if the selection is all of a type that is being set aside.
+    pub paused_type: Option<String>,
 }
 
 impl<'a> Change<'a> {
     pub async fn select(target: &'a Target<'a>, selection: &Selection) -> Result<Self> {
         if !selection.is_narrowed() && !selection.all {
-            return Err(Failure::operator("no messages are selected", "give their ids, --aggregate-id or --all"));
+            return Err(Failure::operator(
+                "no messages are selected",
+                "give their ids, --aggregate-id, --event-type or --all",
+            ));
         }
-        let (total, newest) = target.held().count(&selection.filter()).await?;
-        if total == 0 && !selection.all {
+        let mut filter = selection.filter(target).await?;
+        // Nobody who retries everything means to send tomorrow's messages today.
+        if filter.ids.is_empty() {
+            filter.scheduled.get_or_insert(false);
+        }
+        let (total, newest) = target.held().count(&filter).await?;
+        let paused = target.held().paused_types().await?;
+        let paused_type =
+            selection.whole_type().filter(|kind| paused.iter().any(|paused| paused == kind)).map(String::from);
+        if total == 0 && !selection.all && paused_type.is_none() {
             return Err(no_match());
         }
-        let filter = Filter { up_to: Some(newest.unwrap_or_default()), ..selection.filter() };
+        filter.up_to = Some(newest.unwrap_or_default());
         let listed = target.held().list(&filter, PLAN_ROWS, false).await?;
         let first: Vec<Value> = listed.iter().map(describe).collect();
         let json = json!({"slot": &**target.name, "count": total, "first": first});
-        Ok(Self { target, filter, total, listed, json })
+        Ok(Self { target, filter, total, listed, json, paused_type })
     }
 
     /// `plan` is given the number of messages in words.
     pub fn is_agreed(&self, consent: &Consent, question: &str, plan: impl Fn(String) -> String) -> Result<bool> {
-        if self.total == 0 {
+        if self.total == 0 && self.paused_type.is_none() {
             consent.format.report(&self.json, "No messages are held.");
             return Ok(false);
         }
@@ -53,7 +66,10 @@ impl<'a> Change<'a> {
     /// Records the action in the transaction of `work`, which returns how many it changed. Returns the report.
     pub async fn apply(self, action: &str, work: impl AsyncFnOnce(&Filter) -> Result<u64>) -> Result<Value> {
         let (store, mut json) = (self.target.held(), self.json);
-        let changed = store.change(async {
+        let begin = store.begin_durably();
+        let changed = self.target.sql.patiently(&begin, async {
+            // These statements go by indexes.
+            self.target.sql.script("SET LOCAL enable_nestloop = on").await?;
             json["count"] = work(&self.filter).await?.into();
             self.target.record_action(action, &json).await
         });

@@ -9,8 +9,8 @@ use crate::{
         output::{self, Format},
         target::Target,
     },
-    outbox::{failure::Result, headers::Header},
-    postgres::state::held_admin::{Filter, Listed},
+    outbox::{failure::Result, headers::Header, printable},
+    postgres::state::held::{Filter, Listed},
 };
 
 #[derive(clap::Args)]
@@ -29,11 +29,11 @@ pub struct Listing {
 
 /// `in_full` says whether to show the payloads as well.
 pub async fn run(target: &Target<'_>, listing: &Listing, in_full: Option<bool>) -> Result<()> {
-    let filter = Filter { closed: listing.closed, ..listing.selection.filter() };
+    let filter = Filter { closed: listing.closed, ..listing.selection.filter(target).await? };
     let (total, _) = target.held().count(&filter).await?;
     let listed = target.held().list(&filter, listing.limit, in_full == Some(true)).await?;
     let mut messages: Vec<Value> = listed.iter().map(describe).collect();
-    let text = match in_full {
+    let mut text = match in_full {
         Some(_) if listed.is_empty() => return Err(no_match()),
         None if listed.is_empty() => "No messages are held.".into(),
         None => table(&listed, total),
@@ -56,6 +56,11 @@ pub async fn run(target: &Target<'_>, listing: &Listing, in_full: Option<bool>) 
             messages.iter().map(fields).collect::<Vec<_>>().join("\n\n")
         }
     };
-    listing.format.report(&json!({"slot": &**target.name, "total": total, "messages": messages}), text);
+    let paused = target.held().paused_types().await?;
+    if !paused.is_empty() {
+        text += &format!("\nEvery message of these types is set aside: {}", printable(&paused.join(", ")));
+    }
+    let json = json!({"slot": &**target.name, "total": total, "messages": messages, "paused_event_types": paused});
+    listing.format.report(&json, text);
     Ok(())
 }

@@ -1,20 +1,24 @@
 //! `outbox-cdc held retry`
 
-use std::path::PathBuf;
+use std::{
+    fmt::Display,
+    path::{Path, PathBuf},
+};
 
 use serde_json::json;
 
 use super::{change::Change, selection::Selection};
 use crate::{
     cli::{output::Consent, target::Target},
+    net::text_file,
     outbox::{
         failure::{Failure, Result},
         headers::{Header, Headers, is_short_text},
-        message::Message,
+        message::{Message, Part},
     },
     postgres::{
         lock,
-        state::held_admin::{Filter, Listed},
+        state::held::{Filter, Listed},
     },
 };
 
@@ -23,7 +27,7 @@ pub struct Correction {
     /// Replace the payload of the one selected message
     #[arg(long, value_name = "TEXT")]
     payload: Option<String>,
-    /// The same, from a file, byte for byte
+    /// The same, from a file
     #[arg(long, value_name = "FILE", conflicts_with = "payload")]
     payload_file: Option<PathBuf>,
     /// Replace the headers that came from the row with this JSON object
@@ -39,15 +43,10 @@ pub struct Correction {
 
 impl Correction {
     fn body(&self, listed: &[Listed]) -> Result<Option<Vec<u8>>> {
-        let read = |path: &PathBuf| {
-            std::fs::read(path).map_err(|error| {
-                Failure::operator(format!("cannot read {}: {error}", path.display()), "correct --payload-file")
-            })
-        };
-        let Some(body) =
-            self.payload_file.as_ref().map(read).transpose()?.or(self.payload.clone().map(String::into_bytes))
-        else {
-            return Ok(None);
+        let body = match (&self.payload_file, &self.payload) {
+            (Some(path), _) => read_payload(path, listed)?,
+            (None, Some(text)) => text.clone().into_bytes(),
+            (None, None) => return Ok(None),
         };
         let [Listed { message, .. }] = listed else {
             return Err(Failure::operator(
@@ -55,7 +54,7 @@ impl Correction {
                 "select it by its id",
             ));
         };
-        if message.content_type.as_deref() == Some("application/json")
+        if is_json(message)
             && let Err(error) = serde_json::from_slice::<&serde_json::value::RawValue>(&body)
         {
             let cause = format!(
@@ -63,7 +62,7 @@ impl Correction {
                 error.line(),
                 error.column()
             );
-            return Err(Failure::operator(cause, "correct it, and save it as UTF-8 without a byte order mark"));
+            return Err(Failure::operator(cause, "correct it"));
         }
         Ok(Some(body))
     }
@@ -93,12 +92,36 @@ impl Correction {
     }
 }
 
+fn is_json(message: &Message) -> bool {
+    message.content_type.as_deref() == Some("application/json") && message.content_encoding.is_none()
+}
+
+/// JSON is text, which an editor may have saved in its own way. Any other payload is taken byte for byte.
+fn read_payload(path: &Path, listed: &[Listed]) -> Result<Vec<u8>> {
+    let unreadable = |cause: &dyn Display| {
+        Failure::operator(format!("cannot read {}: {cause}", path.display()), "correct --payload-file")
+    };
+    if !listed.iter().all(|held| is_json(&held.message)) {
+        return std::fs::read(path).map_err(|error| unreadable(&error));
+    }
+    let text = text_file::read(path).map_err(|error| unreadable(&error))?;
+    if text.contains(char::REPLACEMENT_CHARACTER) {
+        return Err(unreadable(&"it is not UTF-8").with_remedy("save it as UTF-8, and write U+FFFD itself as \\ufffd"));
+    }
+    Ok(text.into_bytes())
+}
+
 pub async fn run(target: &Target<'_>, selection: &Selection, correction: Correction, consent: &Consent) -> Result<()> {
     let mut change = Change::select(target, selection).await?;
     let (body, headers, exchange) =
         (correction.body(&change.listed)?, correction.headers()?, target.stored_definition().exchange);
     let edit = |message: &mut Message| {
-        headers.iter().for_each(|headers| message.set_custom_headers(headers.clone()));
+        if let Some(headers) = &headers {
+            message.set_custom_headers(headers.clone());
+        }
+        if body.is_some() {
+            message.cure(Part::Payload);
+        }
         correction.redirect(message, &exchange)
     };
     change.listed.iter_mut().try_for_each(|held| edit(&mut held.message))?;
@@ -110,9 +133,13 @@ pub async fn run(target: &Target<'_>, selection: &Selection, correction: Correct
     ];
     let corrected: Vec<&str> = given.into_iter().filter_map(|(part, is_given)| is_given.then_some(part)).collect();
     change.json["corrected"] = json!(corrected);
-    (change.json["exchange"], change.json["routing_key"]) = (json!(correction.exchange), json!(correction.routing_key));
+    change.json["exchange"] = json!(correction.exchange);
+    change.json["routing_key"] = json!(correction.routing_key);
+    let paused_type = change.paused_type.clone();
+    let unpausing = if paused_type.is_some() { " New messages of this type flow again." } else { "" };
     let with = if corrected.is_empty() { String::new() } else { format!(", with a new {}", corrected.join(" and ")) };
-    let plan = |count| format!("Retrying {count}{with}. One that is queued still waits for those before it.");
+    let plan =
+        |count| format!("Retrying {count}{with}. One that is queued still waits for those before it.{unpausing}");
     if !change.is_agreed(consent, "Retry?", plan)? {
         return Ok(());
     }
@@ -120,7 +147,10 @@ pub async fn run(target: &Target<'_>, selection: &Selection, correction: Correct
         if !corrected.is_empty() {
             target.held().correct(filter, body.as_deref(), edit).await?;
         }
-        target.held().retry(filter).await
+        let Some(kind) = &paused_type else { return target.held().retry(filter).await };
+        // Those that were set aside while the question was open must not stay behind.
+        target.held().unpause(kind).await?;
+        target.held().retry(&Filter { up_to: None, ..filter.clone() }).await
     };
     let json = change.apply("held retry", retry).await?;
     let when = if lock::owner(&target.sql, target.name).await?.is_some() {

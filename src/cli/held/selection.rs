@@ -3,9 +3,13 @@
 use serde_json::{Value, json};
 
 use crate::{
-    cli::output,
-    outbox::failure::Failure,
-    postgres::state::held_admin::{Filter, Listed},
+    cli::{output, target::Target},
+    outbox::failure::{Failure, Result},
+    postgres::{
+        name::TableName,
+        state::held::{Filter, Listed},
+        table::Table,
+    },
 };
 
 #[derive(clap::Args)]
@@ -19,25 +23,57 @@ pub struct Selection {
     /// The messages of aggregates of this type
     #[arg(long, value_name = "TYPE")]
     aggregate_type: Option<String>,
+    /// The messages of this type
+    #[arg(long, value_name = "TYPE")]
+    event_type: Option<String>,
+    /// The messages from this table
+    #[arg(long, value_name = "NAME")]
+    table: Option<String>,
+    /// Only messages that are scheduled for later. Without this, a change touches one only if its id is given
+    #[arg(long)]
+    scheduled: bool,
     /// Every held message
-    #[arg(long, conflicts_with_all = ["ids", "aggregate_id", "aggregate_type"])]
+    #[arg(long, conflicts_with_all = ["ids", "aggregate_id", "aggregate_type", "event_type"])]
     pub all: bool,
 }
 
 impl Selection {
-    pub fn filter(&self) -> Filter {
-        let ids = self.ids.iter().map(|id| id.trim().into()).collect();
-        Filter {
-            ids,
+    pub async fn filter(&self, target: &Target<'_>) -> Result<Filter> {
+        let tables = match &self.table {
+            Some(typed) => Some(table_names(target, typed).await?),
+            None => None,
+        };
+        Ok(Filter {
+            ids: self.ids.iter().map(|id| id.trim().into()).collect(),
             aggregate_id: self.aggregate_id.clone(),
             aggregate_type: self.aggregate_type.clone(),
+            event_type: self.event_type.as_ref().map(|kind| kind.trim().into()),
+            tables,
+            scheduled: self.scheduled.then_some(true),
             ..Filter::default()
-        }
+        })
     }
 
     pub fn is_narrowed(&self) -> bool {
-        !self.ids.is_empty() || self.aggregate_id.is_some() || self.aggregate_type.is_some()
+        self.is_narrowed_beyond_type() || self.event_type.is_some()
     }
+
+    /// The event type, if all of its messages are selected.
+    pub fn whole_type(&self) -> Option<&str> {
+        self.event_type.as_deref().map(str::trim).filter(|_| !self.is_narrowed_beyond_type())
+    }
+
+    fn is_narrowed_beyond_type(&self) -> bool {
+        let has_aggregate = self.aggregate_id.is_some() || self.aggregate_type.is_some();
+        !self.ids.is_empty() || has_aggregate || self.table.is_some() || self.scheduled
+    }
+}
+
+/// The table may be gone, and its messages still held.
+async fn table_names(target: &Target<'_>, typed: &str) -> Result<Vec<String>> {
+    let oids = Table::find(&target.sql, &TableName::read(typed)?).await?;
+    let known = target.known_tables().await?.into_iter().filter(|table| oids.contains(&table.relation));
+    Ok(known.map(|table| table.name).chain([typed.trim().into()]).collect())
 }
 
 pub fn no_match() -> Failure {
@@ -50,18 +86,23 @@ fn time(time: std::time::SystemTime) -> String {
 
 pub fn describe(held: &Listed) -> Value {
     let mut described = output::describe(&held.message, held.size as usize);
-    (described["state"], described["attempts"]) = (json!(held.state), json!(held.attempts));
-    (described["last_error"], described["held_at"]) = (json!(held.last_error), json!(time(held.held_at)));
+    described["state"] = json!(held.state);
+    described["attempts"] = json!(held.attempts);
+    described["last_error"] = json!(held.last_error);
+    described["held_at"] = json!(time(held.held_at));
     described["next_attempt_at"] = json!(held.next_attempt_at.map(time));
     described
 }
 
 pub fn table(listed: &[Listed], total: i64) -> String {
-    let rows = listed.iter().map(|Listed { message, state, attempts, last_error, .. }| {
+    let rows = listed.iter().map(|Listed { message, state, attempts, last_error, next_attempt_at, .. }| {
         let kind = message.event_type.as_deref().unwrap_or_default().into();
         [
             message.id.to_string(),
-            state.clone(),
+            match next_attempt_at.filter(|_| state == "scheduled") {
+                Some(due) => format!("scheduled for {}", time(due)),
+                None => state.clone(),
+            },
             attempts.to_string(),
             kind,
             message.aggregate(),

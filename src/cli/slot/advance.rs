@@ -7,19 +7,12 @@ use crate::{
     cli::{
         flags::{self, Global},
         output::{self, Consent},
-        target::Target,
     },
     outbox::{
         failure::{Failure, Result},
         lsn::Lsn,
     },
-    postgres::{
-        replication::Replication,
-        slot,
-        state::{proof, record::Start},
-        writers,
-    },
-    relay::setup::Intent,
+    postgres::slot,
 };
 
 #[derive(clap::Args)]
@@ -34,8 +27,8 @@ pub struct Args {
 }
 
 pub async fn run(global: &Global, Args { to, consent, outbox }: Args) -> Result<()> {
-    let target = Target::known(global).await?;
-    let (name, sql, from) = (target.name, &target.sql, target.position()?);
+    let target = super::known(global).await?;
+    let (name, sql, from) = (target.name, &target.sql, target.position().await?);
     if to < from {
         let remedy = format!(
             "to send messages again, run `outbox-cdc replay --slot {name} --since TIME` \
@@ -53,10 +46,10 @@ pub async fn run(global: &Global, Args { to, consent, outbox }: Args) -> Result<
             "take an LSN from `outbox-cdc slot peek`",
         ));
     }
-    let outbox = target.outbox(&outbox).await?;
+    let mut outbox = target.outbox(&outbox).await?;
     let skipped = Affected::before(&target, Ok(&outbox), to).await;
-    let jump = target.record.as_ref().filter(|record| from > record.ceiling).map(|record| {
-        format!("Something else moved the slot on from {}; what that skipped cannot be listed.\n", record.ceiling)
+    let jump = target.record.as_ref().filter(|record| from > record.ceiling()).map(|record| {
+        format!("Something else moved the slot on from {}; what that skipped cannot be listed.\n", record.ceiling())
     });
     let plan = format!(
         "{}{}Advancing {name} from {from} to {to} skips {}.\nTheir rows stay in the table: \
@@ -70,27 +63,8 @@ pub async fn run(global: &Global, Args { to, consent, outbox }: Args) -> Result<
         return Ok(());
     }
 
-    writers::await_current(sql, &outbox, None).await?;
-    let _lock = target.seize().await?;
-    let mut replication = Replication::connect(&target.server).await?;
-    let (mut record, confirmed) =
-        target.setup(&outbox, false).open(&mut replication, Start::Table, Intent::Operator).await?;
-    // The relay may have delivered some of them while the question was open.
-    let moves = confirmed < to;
-    let recorded = sql.atomically("BEGIN", async {
-        if moves {
-            // The record comes first and is what counts: a crash can move the slot back.
-            (record.resume.lsn, record.ceiling) = (to.max(record.resume.lsn), to.max(record.ceiling));
-            proof::doubt_unproven(sql, &mut record, &outbox).await?;
-            record.save(sql).await?;
-        }
-        target.record_action("slot advance", &json).await
-    });
-    output::busy("recording the skipped rows", recorded).await?;
-    if moves {
-        output::busy("advancing the slot", slot::advance(sql, name, to)).await?;
-    }
-    json["confirmed_lsn"] = json!(confirmed.max(to));
-    consent.format.report(&json, format!("The slot {name} is at {}.", confirmed.max(to)));
+    let position = output::busy("advancing the slot", target.setup(false).advance(&mut outbox, to, &json)).await?;
+    json["confirmed_lsn"] = json!(position);
+    consent.format.report(&json, format!("The slot {name} is at {position}."));
     Ok(())
 }

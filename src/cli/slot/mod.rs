@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::{flags::Global, output, target::Target};
 use crate::{
     outbox::{failure::Result, lsn::Lsn, message::Message},
-    postgres::{backlog, outbox_table::OutboxTable, reader::Reader, replication::Replication},
+    postgres::outbox::Outbox,
 };
 
 /// How many of the affected messages a plan lists.
@@ -41,9 +41,10 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
     }
 }
 
-async fn open_backlog<'a>(target: &Target<'_>, outbox: &'a OutboxTable) -> Result<Reader<'a>> {
-    let from = target.position()?;
-    backlog::peek(Replication::connect(&target.server).await?, target.name, outbox, from).await
+async fn known(global: &Global) -> Result<Target<'_>> {
+    let target = Target::known(global).await?;
+    target.check_is_not_polled()?;
+    Ok(target)
 }
 
 /// The messages that a change to the slot would affect.
@@ -76,10 +77,10 @@ impl Affected {
         self
     }
 
-    async fn before(target: &Target<'_>, outbox: Result<&OutboxTable>, end: Lsn) -> Self {
+    async fn before(target: &Target<'_>, outbox: Result<&Outbox>, end: Lsn) -> Self {
         let counting = async |affected: &mut Self| {
-            let mut reader = open_backlog(target, outbox?).await?;
-            while let Some(message) = reader.next_before(end).await? {
+            let mut messages = target.backlog(outbox?).await?.read_to(end).await?;
+            while let Some(message) = messages.next().await? {
                 affected.add(message);
             }
             Ok(())
@@ -118,7 +119,12 @@ fn list(messages: &[(Message, usize)]) -> String {
             message.id.to_string(),
             message.event_type.as_deref().unwrap_or_default().into(),
             message.aggregate(),
-            message.defect.as_ref().map_or_else(|| message.destination(), |defect| format!("none: {defect}")),
+            match (&message.defect, message.scheduled_for) {
+                _ if message.is_left_out => "none: it matches --skip-when".into(),
+                (Some(defect), _) => format!("none: {defect}"),
+                (None, Some(time)) => format!("{} at {:.0}", message.destination(), output::instant(time)),
+                (None, None) => message.destination(),
+            },
             output::bytes(*size as u64),
         ]
     });

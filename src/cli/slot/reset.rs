@@ -1,7 +1,5 @@
 //! `outbox-cdc slot reset`
 
-use std::collections::HashSet;
-
 use serde_json::json;
 
 use super::Affected;
@@ -12,18 +10,14 @@ use crate::{
         target::Target,
         time::TypedTime,
     },
-    outbox::{failure::Result, message::Message, printable, role::Role},
+    outbox::{failure::Result, printable},
     postgres::{
-        continuity,
-        outbox_table::OutboxTable,
-        publication,
-        replication::Replication,
+        audit::Pending,
+        publication::{Publication, Published},
         slot,
-        state::{
-            backfill,
-            record::{Record, Start},
-        },
+        state::record::Start,
     },
+    relay::setup::Selection,
 };
 
 #[derive(clap::Args)]
@@ -40,56 +34,61 @@ pub struct Args {
 }
 
 pub async fn run(global: &Global, args: Args) -> Result<()> {
-    let target = Target::connect(global).await?;
-    let (name, server, sql) = (target.name, &target.server, &target.sql);
-    let outbox = target.outbox(&args.outbox).await?;
-    // A relay that could keep no record leaves only its publication to show that the name is no typo.
-    if target.slot.is_some() || publication::fingerprint(server, sql, &outbox).await?.is_none() {
+    let mut target = Target::connect(global).await?;
+    target.check_is_not_polled()?;
+    // Where no relay has kept a record, the publication is all there is to show that the name is no typo.
+    let publication = target.definition(&args.outbox).publication;
+    if target.slot.is_some() || Publication::find(&target.sql, &publication).await?.is_none() {
         target.check_is_known().await?;
     }
+    target.upgrade(&args.outbox).await?;
+    let (name, server, sql) = (target.name, &target.server, &target.sql);
+    let mut outbox = target.outbox(&args.outbox).await?;
     let (start, rows) = match &args.from {
-        None => (Start::Table, "that are not surely delivered".into()),
+        None => (Start::Table, "not confirmed as delivered".into()),
         Some(TypedTime::Ago(age)) if age.is_zero() => (Start::Now, "since it starts from now".into()),
         Some(time) => {
             time.resolve(sql).await.map(|time| (Start::Since(time.instant), format!("created since {time}")))?
         }
     };
-    let setup = target.setup(&outbox, !args.failover.no_failover);
+    let setup = target.setup(!args.failover.no_failover);
     slot::check_wal_level(sql).await?;
-    setup.check_can_backfill(start).await?;
-    let mut replication = Replication::connect(server).await?;
+    setup.check_can_list(&outbox, start).await?;
+    if target.record.is_none() {
+        setup.check_marks(&mut outbox, Some(start)).await?;
+    }
 
-    let system_id = continuity::system_id(sql).await?;
-    let proof = target.record.as_ref().filter(|record| record.proves_for(&system_id, &outbox));
-    let count = async |condition: String| {
-        let query = format!("SELECT count(*) FROM {} t WHERE {condition}", outbox.table.qualified);
-        Result::Ok(output::busy("counting rows", sql.query_one_scalar::<i64, _>(&query, &[])).await? as u64)
+    let find_rowless = async |rowless: &mut Affected| {
+        target.backlog(&outbox).await?.read().await?.find_rowless(sql, &outbox, |message| rowless.add(message)).await
     };
-    let owed = backfill::owed_rows(proof, &outbox, start)?;
-    let to_send = count(owed.clone()).await?;
-    let unproven = backfill::owed_rows(proof, &outbox, Start::Table)?;
-    let given_up =
-        if start == Start::Table { 0 } else { count(format!("({unproven}) AND ({owed}) IS NOT TRUE")).await? };
-    let unrecoverable =
-        Affected::default().count(async |affected| find_rowless(&target, &outbox, affected).await).await;
+    let rowless = Affected::default().count(find_rowless).await;
+    let keeps_slot = start == Start::Table && rowless.count > 0 && rowless.cut_short.is_none();
+    let pending = if keeps_slot { Pending::In(target.backlog(&outbox).await) } else { Pending::Nothing };
+    let selection = Selection { tables: outbox.all(), start, snapshot: None, pending };
+    let (to_send, given_up) = output::busy("counting rows", setup.count(selection)).await?;
+    let unrecoverable = if keeps_slot { Affected::default() } else { rowless };
 
     let mut plan = format!("Resetting {name}:\n");
-    if let Err(fault) = publication::check(server, sql, &outbox).await {
+    if let Err(fault) = Published::read(server, sql, &outbox).await?.check(server, sql, &outbox, &outbox.all()).await {
         plan += &format!("- repairs the publication ({})\n", printable(fault.cause()));
     }
-    plan += if target.slot.is_some() { "- drops the slot and creates it anew\n" } else { "- creates the slot anew\n" };
-    plan += &format!(
-        "- has the relay send {} from {}, {rows}, ahead of new messages\n",
-        output::count(to_send, "row"),
-        printable(&outbox.table.qualified)
-    );
+    plan += match &target.slot {
+        Some(_) if keeps_slot => "- keeps the slot, because messages wait in it that have no row in the table\n",
+        Some(_) => "- drops the slot and creates it anew\n",
+        None => "- creates the slot anew\n",
+    };
+    let (count, tables) = (output::count(to_send, "row"), printable(&outbox.label()));
+    plan += &format!("- has the relay send {count} from {tables}, {rows}, ahead of new messages\n");
     if given_up > 0 {
         plan += &format!("- skips {} that may never have been delivered\n", output::count(given_up, "row"));
     }
-    plan += "- cannot recover undelivered rows that were already deleted, or tableless messages";
     plan += &match (unrecoverable.count, &unrecoverable.cut_short) {
-        (0, None) => "; none of those waits in the slot".into(),
-        _ => format!(": {}\n{}", unrecoverable.summary(), unrecoverable.listing()),
+        (0, None) => "No message that waits in the slot will be lost.".into(),
+        _ => format!(
+            "Tableless messages, and undelivered rows that were already deleted, cannot be recovered: {}\n{}",
+            unrecoverable.summary(),
+            unrecoverable.listing()
+        ),
     };
     let mut json = json!({
         "slot": &**name, "from": start, "backfill_rows": to_send, "skipped_rows": given_up,
@@ -99,45 +98,13 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
         return Ok(());
     }
 
-    let _lock = target.seize().await?;
-    target.record_action("slot reset", &json).await?;
-    let record = Record::claim(sql, name).await?;
-    let record = output::busy("recreating the slot", setup.reset(&mut replication, record, start)).await?;
-    let total = record.backfill_left();
-    (json["backfill_rows"], json["confirmed_lsn"]) = (json!(total), json!(record.ceiling));
-    let done = format!(
-        "The slot {name} is at {}. The relay sends {} first; start it if it has exited.",
-        record.ceiling,
-        output::count(total, "row")
-    );
+    let (record, is_kept) = output::busy("resetting the slot", setup.reset(&outbox, start, &json)).await?;
+    let (total, position) = (record.backfill_left(), record.resume.lsn);
+    json["backfill_rows"] = total.into();
+    json["confirmed_lsn"] = json!(position);
+    json["kept_slot"] = is_kept.into();
+    let count = output::count(total, "row");
+    let done = format!("The slot {name} is at {position}. The relay sends {count} first; start it if it has exited.");
     args.consent.format.report(&json, done);
-    Ok(())
-}
-
-/// Finds the messages that wait in the slot and have no row to be sent from.
-async fn find_rowless(target: &Target<'_>, outbox: &OutboxTable, rowless: &mut Affected) -> Result<()> {
-    let (end, mut reader) = (slot::committed_so_far(&target.sql).await?, super::open_backlog(target, outbox).await?);
-    let query = format!(
-        "SELECT {} FROM {} t WHERE {}",
-        outbox.id_text(),
-        outbox.table.qualified,
-        outbox.is_among(Role::Id, "$1::text[]")?
-    );
-    let mut is_read = false;
-    while !is_read {
-        let (mut batch, mut weight) = (Vec::<Message>::new(), 0);
-        while weight < 4 << 20 && !is_read {
-            let message = reader.next_before(end).await?;
-            (is_read, weight) =
-                (message.is_none(), weight + message.as_ref().map_or(0, Message::weight) + size_of::<Message>());
-            batch.extend(message);
-        }
-        let ids: Vec<&str> = batch.iter().map(|message| message.id.as_str()).collect();
-        let found: HashSet<String> = target.sql.query_scalar(&query, &[&ids]).await?.into_iter().collect();
-        batch
-            .into_iter()
-            .filter(|message| !found.contains(message.id.as_str()))
-            .for_each(|message| rowless.add(message));
-    }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! `outbox-cdc status`
 
+mod overview;
 mod reading;
 mod watch;
 
@@ -27,6 +28,9 @@ pub struct Args {
 }
 
 pub async fn run(global: &Global, args: Args) -> Result<()> {
+    if global.slot.is_none() && !args.watch {
+        return overview::run(global, &args.format).await;
+    }
     if args.watch {
         return watch::run(global, &args.outbox, &args.format).await;
     }

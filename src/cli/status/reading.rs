@@ -9,28 +9,32 @@ use crate::{
     cli::{
         flags::{self, Global},
         output,
-        target::Target,
+        target::{Narrowed, Target},
     },
     outbox::{
+        definition::Source,
         failure::{Failure, Result},
         lsn::Lsn,
     },
     postgres::{
-        backlog, continuity, lock,
-        outbox_table::OutboxTable,
+        continuity, lock, poll,
         replication::Replication,
-        slot::{self, Slot},
+        slot::Slot,
         state::{
-            backfill,
             record::{Blocker, Phase},
+            row_lists,
         },
     },
 };
+
+/// Under `--source poll`, counting a table's backlog stops here.
+const MAX_POLLED_COUNT: u64 = 200_000;
 
 #[derive(Default, Serialize)]
 pub struct Status {
     slot: String,
     table: String,
+    source: Source,
     active: bool,
     relay_address: Option<String>,
     confirmed_lsn: Option<Lsn>,
@@ -46,7 +50,11 @@ pub struct Status {
     pub delivered_messages: u64,
     held_messages: i64,
     failed_messages: i64,
+    scheduled_messages: i64,
+    paused_event_types: Vec<String>,
     blocker: Option<Blocker>,
+    /// Why delivery is slower than it could be.
+    slowdown: Option<Blocker>,
 }
 
 impl Status {
@@ -55,9 +63,12 @@ impl Status {
         target.limit_lock_waits().await?;
         let (slot, record) = (target.slot.as_ref(), target.record.as_ref());
         let owner = lock::owner(&target.sql, target.name).await?;
+        let definition = target.definition(flags);
+        let narrowed = target.narrowed(flags).await;
         let mut status = Self {
             slot: target.name.to_string(),
-            table: target.definition(flags).table,
+            table: narrowed.as_ref().map_or_else(|_| definition.table.clone(), Narrowed::label),
+            source: definition.source,
             active: owner.is_some(),
             relay_address: owner.and_then(|owner| owner.address),
             confirmed_lsn: slot.and_then(|slot| slot.confirmed),
@@ -67,23 +78,31 @@ impl Status {
             ..Self::default()
         };
         if let Some(record) = record {
-            let counts = target.held().counts().await?;
-            (status.held_messages, status.failed_messages, status.delivered_messages) =
-                (counts.held, counts.failed, record.delivered);
-            status.blocker = record.blocker.clone().filter(|_| status.active);
+            let is_legacy = record.legacy.is_some();
+            let counts = target.held().counts(narrowed.as_ref().ok().and_then(Narrowed::names), is_legacy).await?;
+            status.held_messages = counts.held;
+            status.failed_messages = counts.failed;
+            status.scheduled_messages = counts.scheduled;
+            status.delivered_messages = record.delivered;
+            if !is_legacy {
+                status.paused_event_types = target.held().paused_types().await?;
+            }
+            match record.blocker.clone().filter(|_| status.active) {
+                Some(slowdown) if slowdown.is_slowdown => status.slowdown = Some(slowdown),
+                blocker => status.blocker = blocker,
+            }
         }
-        match status.examine(&target, flags, counting_time).await {
-            // These say that the backlog cannot be seen from here, not that the relay is in trouble.
-            Err(failure)
-                if failure.is_transient() || matches!(failure, Failure::Denied(_) | Failure::NoFreeSlot(_)) =>
-            {
-                (status.pending_messages, status.pending_error) = (None, Some(failure.to_string()));
-            }
-            Err(failure) => {
-                (status.pending_is_lower_bound, status.blocker) =
-                    (true, Some(Blocker::new(failure.cause(), failure.remedy().unwrap_or_default())));
-            }
+        match status.examine(&target, narrowed, counting_time).await {
             Ok(()) => {}
+            Err(failure @ (Failure::Operator(_) | Failure::NoTable(_) | Failure::Unmappable(_))) => {
+                status.pending_is_lower_bound = true;
+                status.blocker = Some(Blocker::from(&failure));
+            }
+            // These say that the backlog cannot be seen from here, not that the relay is in trouble.
+            Err(failure) => {
+                status.pending_messages = None;
+                status.pending_error = Some(failure.to_string());
+            }
         }
         if let Some(pid) = slot.and_then(|slot| slot.reader_pid).filter(|_| !status.active) {
             status.blocker.get_or_insert(Blocker::new(
@@ -93,54 +112,79 @@ impl Status {
         } else if !status.active && (status.pending_messages != Some(0) || status.pending_is_lower_bound) {
             status.blocker.get_or_insert(Blocker::new(
                 "no relay is running",
-                format!("start `{}`", target.definition(flags).command_line(target.name)),
+                format!("start `{}`", definition.command_line(target.name)),
             ));
         }
         Ok(status)
     }
 
-    async fn examine(&mut self, target: &Target<'_>, flags: &flags::Outbox, counting_time: Duration) -> Result<()> {
-        let (server, sql, record) = (&target.server, &target.sql, target.record.as_ref());
-        match record.map(|record| &record.phase) {
-            Some(Phase::Dropped) if target.slot.is_none() => return Err(continuity::decommissioned(target.name)),
-            Some(Phase::Creating(_) | Phase::Dropping(_)) => {
+    async fn examine(
+        &mut self,
+        target: &Target<'_>,
+        narrowed: Result<Narrowed>,
+        counting_time: Duration,
+    ) -> Result<()> {
+        match &target.record {
+            Some(record) if record.phase == Phase::Dropped && target.slot.is_none() => {
+                return Err(continuity::decommissioned(target.name));
+            }
+            Some(record) if record.is_being_created() => {
                 return Err(Failure::outage("the slot is being created; a relay finishes that"));
             }
+            _ if self.source == Source::Wal => target.position().await.map(drop)?,
             _ => {}
         }
-        let slot = target.slot.as_ref().ok_or_else(|| continuity::lost(target.name))?;
-        let (from, outbox) = (target.position()?, target.outbox(flags).await?);
-        let mut replication = Replication::connect(server).await?;
-        let known = record.filter(|record| record.phase != Phase::Dropped);
-        let (confirmed, now) =
-            continuity::verify(server, sql, &mut replication, slot, &outbox, known.map(|record| &record.identity))
-                .await?;
-        known.iter().try_for_each(|record| record.check_unmoved(&now, confirmed))?;
+        let narrowed = narrowed?;
+        if self.source == Source::Wal {
+            target.check_continuity(&mut Replication::connect(&target.server).await?, &narrowed.outbox).await?;
+        }
         self.pending_messages = Some(0);
-        let counted = tokio::time::timeout(counting_time, self.count(target, &outbox, replication, from)).await;
-        self.pending_is_lower_bound = counted.is_err();
+        let count = async {
+            match self.source {
+                Source::Wal => self.count_in_slot(target, &narrowed).await,
+                Source::Poll => self.count_in_tables(target, &narrowed).await,
+            }
+        };
+        let counted = tokio::time::timeout(counting_time, count).await;
+        self.pending_is_lower_bound |= counted.is_err();
         counted.unwrap_or(Ok(()))
     }
 
-    async fn count(
-        &mut self,
-        target: &Target<'_>,
-        outbox: &OutboxTable,
-        replication: Replication,
-        from: Lsn,
-    ) -> Result<()> {
-        let age = |time: Timestamp| Timestamp::now().duration_since(time).as_secs_f64().max(0.0);
-        let end = slot::committed_so_far(&target.sql).await?;
-        if let Some(Phase::Backfill { total, done, .. }) = target.record.as_ref().map(|record| &record.phase) {
-            self.backfill_rows = total - done;
-            self.pending_messages = Some(self.backfill_rows);
-            self.oldest_pending_seconds =
-                backfill::next_created(&target.sql, target.name, outbox, *done).await?.map(age);
+    fn add_pending(&mut self, count: u64, age: Option<f64>) {
+        self.pending_messages = self.pending_messages.map(|pending| pending + count);
+        if age > self.oldest_pending_seconds {
+            self.oldest_pending_seconds = age;
         }
-        let mut reader = backlog::peek(replication, target.name, outbox, from).await?;
-        while let Some(message) = reader.next_before(end).await? {
-            self.oldest_pending_seconds.get_or_insert_with(|| age(message.time()));
-            self.pending_messages = self.pending_messages.map(|count| count + 1);
+    }
+
+    async fn count_in_slot(&mut self, target: &Target<'_>, narrowed: &Narrowed) -> Result<()> {
+        let now = Timestamp::now();
+        let age = |time: Timestamp| now.duration_since(time).as_secs_f64().max(0.0);
+        let selected = narrowed.names();
+        if let Some((record, Phase::Backfill { done, .. })) =
+            target.record.as_ref().map(|record| (record, &record.phase))
+        {
+            let (rows, oldest) = match record.legacy {
+                Some(_) => (record.backfill_left(), None),
+                None => row_lists::remaining(&target.sql, target.name, *done, &selected).await?,
+            };
+            self.backfill_rows = rows;
+            self.add_pending(rows, oldest.map(age));
+        }
+        let mut messages = target.backlog(&narrowed.outbox).await?.read().await?;
+        while let Some(message) = messages.next().await? {
+            if message.is_from(selected.as_deref()) {
+                self.add_pending(1, Some(age(message.time())));
+            }
+        }
+        Ok(())
+    }
+
+    async fn count_in_tables(&mut self, target: &Target<'_>, narrowed: &Narrowed) -> Result<()> {
+        for table in narrowed.tables() {
+            let (count, age) = poll::count(&target.sql, target.name, table, MAX_POLLED_COUNT).await?;
+            self.add_pending(count, age);
+            self.pending_is_lower_bound |= count == MAX_POLLED_COUNT;
         }
         Ok(())
     }
@@ -164,16 +208,20 @@ impl Status {
             (None, Some(error)) => format!("unknown: {error}"),
             (None, None) => "unknown".into(),
         };
-        pending.extend((self.backfill_rows > 0).then(|| format!(", {} of them from the table", self.backfill_rows)));
-        pending.extend(self.oldest_pending_seconds.map(|seconds| format!(", the oldest {} old", output::age(seconds))));
-        let mut rows = vec![("slot", format!("{} on {}", self.slot, self.table)), ("relay", relay)];
+        if self.backfill_rows > 0 {
+            pending += &format!(", {} of them from the table", self.backfill_rows);
+        }
+        if let Some(seconds) = self.oldest_pending_seconds {
+            pending += &format!(", the oldest {} old", output::age(seconds));
+        }
+        let polled = if self.source == Source::Poll { ", by polling" } else { "" };
+        let mut rows = vec![("slot", format!("{} on {}{polled}", self.slot, self.table)), ("relay", relay)];
         if let Some(confirmed) = self.confirmed_lsn {
             rows.push(("confirmed", format!("{confirmed}, {} behind", output::bytes(self.lag_bytes))));
             // An invalidated slot retains nothing, and has no room to speak of.
-            rows.extend(
-                (self.retained_wal_bytes > 0)
-                    .then(|| ("WAL retained", format!("{}; {room}", output::bytes(self.retained_wal_bytes)))),
-            );
+            if self.retained_wal_bytes > 0 {
+                rows.push(("WAL retained", format!("{}; {room}", output::bytes(self.retained_wal_bytes))));
+            }
         }
         rows.push(("pending", pending));
         if self.held_messages + self.failed_messages > 0 {
@@ -185,8 +233,18 @@ impl Status {
                 ),
             ));
         }
-        if let Some(blocker) = &self.blocker {
-            rows.extend([("blocked", blocker.cause.clone()), ("fix", output::for_slot(&blocker.remedy, &self.slot))]);
+        if self.scheduled_messages > 0 {
+            let count = output::count(self.scheduled_messages as u64, "message");
+            rows.push(("scheduled", format!("{count} for later; see `outbox-cdc held list --scheduled`")));
+        }
+        if !self.paused_event_types.is_empty() {
+            let types = self.paused_event_types.join(", ");
+            rows.push(("set aside", format!("every {types}, until `outbox-cdc held retry --event-type TYPE`")));
+        }
+        for (name, blocker) in [("blocked", &self.blocker), ("slowed", &self.slowdown)] {
+            if let Some(blocker) = blocker {
+                rows.extend([(name, blocker.cause.clone()), ("fix", output::for_slot(&blocker.remedy, &self.slot))]);
+            }
         }
         rows.into_iter().map(|(name, value)| [name.into(), value]).collect()
     }

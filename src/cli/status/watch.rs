@@ -60,7 +60,8 @@ pub async fn run(global: &Global, flags: &flags::Outbox, format: &Format) -> Res
 
         let view = if format.json {
             let mut line = json!(status);
-            (line["messages_per_second"], line["seconds_to_drain"]) = (json!(current), json!(drain));
+            line["messages_per_second"] = json!(current);
+            line["seconds_to_drain"] = json!(drain);
             line.to_string()
         } else {
             let rates: Vec<f64> =

@@ -20,9 +20,10 @@ use crate::{
 
 impl Replication {
     pub async fn connect(server: &Server) -> Result<Self> {
+        server.check_is_direct()?;
         net::within(server.settings.connect_timeout, Self::open(server)).await.map_err(|failure| {
             let grant = format!(
-                "ALTER ROLE {0} REPLICATION, or on Amazon RDS GRANT rds_replication TO {0}",
+                "ALTER ROLE {0} REPLICATION, or on Amazon RDS GRANT rds_replication TO {0}; where neither is possible, use --source poll",
                 identifier(&server.settings.user)
             );
             failure.during(format!("replication connection to {server}")).if_denied(grant)
@@ -38,7 +39,7 @@ impl Replication {
             binding = tls::end_point_hash(encrypted.ssl());
             socket = Box::new(encrypted);
         }
-        let mut this = Self { wire: Wire::new(socket), pid: 0 };
+        let mut this = Self { wire: Wire::new(socket), pid: 0, is_about_slot: false };
         let settings = &server.settings;
         let options = server.options();
         // Asked for UTF-8, the walsender of a SQL_ASCII database dies at the first invalid byte in any table.

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     net::{self, wire::Wire},
     outbox::{
-        cursor::Confirmable,
+        delivery::Confirmable,
         failure::{Failure, Result},
         lsn::Lsn,
     },
@@ -27,6 +27,8 @@ pub struct Replication {
     wire: Wire,
     /// The walsender's process id.
     pub pid: i32,
+    /// Set once the commands are about a slot, which changes what some errors mean.
+    is_about_slot: bool,
 }
 
 /// Which cluster this is, and which branch of its history.
@@ -65,8 +67,16 @@ impl Replication {
         }))
     }
 
+    /// Creating a slot waits for other transactions, and streaming goes on for ever. Neither locks a table.
+    pub async fn lift_deadlines(&mut self) -> Result<()> {
+        let statements = "SET statement_timeout = 0; SET lock_timeout = 0; SET idle_in_transaction_session_timeout = 0";
+        self.is_about_slot = true;
+        net::within(net::RESPONSE_TIMEOUT, self.query(statements)).await.map(drop)
+    }
+
     /// Sends a START_REPLICATION command and waits for the stream to open.
     pub async fn start(&mut self, command: &str) -> Result<()> {
+        self.lift_deadlines().await?;
         frontend::query(command, &mut self.wire.output)?;
         while !matches!(net::within(net::RESPONSE_TIMEOUT, self.frame()).await?, Frame::CopyBoth) {}
         Ok(())
@@ -76,7 +86,9 @@ impl Replication {
     pub fn buffered(&mut self) -> Result<Option<Frame>> {
         loop {
             match framing::split(&mut self.wire.input)? {
-                Some(Frame::Other(Message::ErrorResponse(body))) => return Err(reported(body.fields())),
+                Some(Frame::Other(Message::ErrorResponse(body))) => {
+                    return Err(reported(body.fields(), self.is_about_slot));
+                }
                 Some(Frame::Other(Message::NoticeResponse(body))) => {
                     // Postgres 18 warns that it found no publication for a change, and goes on without it. Harmless
                     // warnings share its code, so it is known by the routine that raises it.
@@ -84,7 +96,7 @@ impl Replication {
                         .fields()
                         .any(|field| Ok(field.type_() == b'R' && field.value_bytes() == b"LoadPublications"))?
                     {
-                        return Err(reported(body.fields()));
+                        return Err(reported(body.fields(), self.is_about_slot));
                     }
                 }
                 frame => return Ok(frame),
@@ -107,13 +119,17 @@ impl Replication {
     }
 
     /// Queues a status update. This is the only place that moves a slot while streaming.
-    pub fn confirm(&mut self, position: Confirmable, wants_reply: bool) {
-        self.status(position.lsn(), wants_reply);
+    ///
+    /// Postgres can take any client that reports a flushed position for a synchronous standby. So the position is
+    /// taken back at once, which leaves the slot where it is.
+    pub fn confirm(&mut self, position: Confirmable) {
+        self.status(position.checkpoint().lsn, false);
+        self.ping(false);
     }
 
     /// Queues a status update that confirms nothing.
-    pub fn ping(&mut self) {
-        self.status(Lsn(0), false);
+    pub fn ping(&mut self, wants_reply: bool) {
+        self.status(Lsn(0), wants_reply);
     }
 
     fn status(&mut self, position: Lsn, wants_reply: bool) {
@@ -184,7 +200,7 @@ pub(super) fn field<T: std::str::FromStr>(rows: &[Vec<String>], column: usize) -
     Ok(value.ok_or(Malformed("a command's answer has an unexpected shape"))?)
 }
 
-fn reported(mut fields: ErrorFields<'_>) -> Failure {
+fn reported(mut fields: ErrorFields<'_>, is_about_slot: bool) -> Failure {
     let (mut sqlstate, mut message, mut hint) = (String::new(), String::new(), None);
     while let Ok(Some(field)) = fields.next() {
         let value = String::from_utf8_lossy(field.value_bytes()).into_owned();
@@ -198,5 +214,9 @@ fn reported(mut fields: ErrorFields<'_>) -> Failure {
     let failure = crate::postgres::errors::classify(&sqlstate, &message, hint.as_deref());
     // No such slot or publication, an invalidated slot, or WAL that is gone. The codes are used, and
     // not the text, because the server may speak another language.
-    if ["42704", "55000", "58P01"].contains(&sqlstate.as_str()) { failure.needs(RESET) } else { failure }
+    if is_about_slot && ["42704", "55000", "58P01"].contains(&sqlstate.as_str()) {
+        failure.needs(RESET)
+    } else {
+        failure
+    }
 }

@@ -13,5 +13,5 @@ pub async fn record(sql: &Sql, slot: &SlotName, action: &str, detail: &serde_jso
     let statement = "
         INSERT INTO outbox_cdc.actions (slot, os_user, action, detail)
         VALUES ($1, $2, $3, $4::text::jsonb) RETURNING seq";
-    Ok(sql.query_one_scalar(statement, &[&&**slot, &who, &action, &detail]).await?)
+    sql.value(statement, &[&&**slot, &who, &action, &detail]).await
 }

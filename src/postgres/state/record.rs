@@ -4,34 +4,41 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio_postgres::{
     Row,
-    types::{Json, PgLsn, ToSql, Type},
+    types::{Json, PgLsn},
 };
 
 use super::Access;
 use crate::{
-    net::{WRITE_TIMEOUT, within},
     outbox::{
         cursor::Checkpoint,
         definition::Definition,
-        failure::{Failure, Result},
-        horizon::{Horizon, Partitions},
+        failure::{Failure, Report, Result},
         lsn::Lsn,
         publishing_id::Hole,
         refusal::Reason,
     },
-    postgres::{RESET, continuity::Identity, name::SlotName, outbox_table::OutboxTable, sql::Sql, table::Table},
+    postgres::{
+        name::SlotName,
+        sql::{Parameters, Sql},
+    },
 };
 
 const COLUMNS: &str = "slot, generation, definition, identity, phase, horizon, resume_lsn, resume_count, producer, \
                        ceiling_lsn, blocker, delivered, holes";
-const VALUES: &str = "$1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13";
+const VALUES: &str = "$1, $2, $3, $4, $5, $6, $7, $8, $9, $7, $10, $11, $12";
+/// Stands where release 0.1.0 expects its horizon. That release quotes it and exits, rather than run without receipts.
+const UPGRADED: &str = "this slot has been upgraded, and needs outbox-cdc 0.2.0 or later";
 
 /// Which rows of the table a new slot is to send before it streams.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Start {
-    /// Whatever is not surely delivered.
+    /// Whatever is not settled.
     Table,
+    /// The same, for a slot's first start. A row that another slot's relay has marked counts as sent.
+    First,
+    /// As `Table`, but for what was skipped on purpose.
+    Missed,
     Now,
     Since(Timestamp),
 }
@@ -42,20 +49,31 @@ pub enum Start {
 pub enum Phase {
     /// A slot of this name is the old one, and has to go.
     Dropping(Start),
-    /// A slot of this name is the new one, made just before a crash.
+    /// The slot's rows have yet to be listed. One of this name is the right one.
     Creating(Start),
     Backfill {
         total: u64,
         done: u64,
-        /// Set if the backfill leaves no row in doubt in these partitions.
-        covers: Option<Partitions>,
     },
     Streaming,
     /// Decommissioned. The record stays, so that a relay that is still deployed does not start afresh.
     Dropped,
 }
 
-/// What keeps the relay from delivering.
+/// What the slot's position is relative to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub system_id: String,
+    pub timeline: u32,
+    /// The first table. By it, pruning in release 0.1.0 sees that it must wait for this slot.
+    pub table_oid: u32,
+    /// `Publication::version` and `Publication::settings`.
+    pub publication: String,
+    #[serde(default)]
+    pub publication_settings: String,
+}
+
+/// What keeps the relay from delivering, or from doing all of its job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Blocker {
     pub cause: String,
@@ -63,11 +81,21 @@ pub struct Blocker {
     pub message_id: Option<String>,
     pub reason: Option<Reason>,
     pub since: Timestamp,
+    /// Delivery goes on, only more slowly than it could.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_slowdown: bool,
 }
 
 impl Blocker {
     pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { cause: cause.into(), remedy: remedy.into(), message_id: None, reason: None, since: Timestamp::now() }
+        let (cause, remedy) = (cause.into(), remedy.into());
+        Self { cause, remedy, message_id: None, reason: None, since: Timestamp::now(), is_slowdown: false }
+    }
+}
+
+impl From<&Failure> for Blocker {
+    fn from(failure: &Failure) -> Self {
+        Self::new(failure.cause(), failure.remedy().unwrap_or_default())
     }
 }
 
@@ -77,39 +105,51 @@ impl std::fmt::Display for Blocker {
     }
 }
 
+/// What release 0.1.0 kept in place of receipts.
+#[derive(Clone, Debug)]
+pub struct Legacy {
+    pub horizon: serde_json::Value,
+    /// No relay had confirmed more than this.
+    pub ceiling: Lsn,
+}
+
 #[derive(Clone, Debug)]
 pub struct Record {
     pub slot: SlotName,
+    /// Counts owners. A relay that lost its lock while frozen cannot write over its successor.
     generation: i64,
     pub definition: Definition,
     pub identity: Identity,
     pub phase: Phase,
-    pub horizon: Horizon,
+    /// Everything before this is settled and has its receipts. No relay confirms anything else, so a slot beyond it
+    /// was moved by something else. A crash can leave the slot behind it.
     pub resume: Checkpoint,
+    /// The stream producer whose publishing ids `resume.count` numbers.
     pub producer: String,
+    /// Publishing ids that the stream may have passed without storing them.
     pub holes: Vec<Hole>,
-    pub ceiling: Lsn,
     pub blocker: Option<Blocker>,
+    /// Messages that the cursor has passed, for the rate in `status --watch`.
     pub delivered: u64,
+    /// Set until the slot is upgraded. Such a record is never saved.
+    pub legacy: Option<Legacy>,
 }
 
 impl Record {
     /// Not yet saved.
     pub fn new(slot: &SlotName, definition: Definition, identity: Identity, phase: Phase) -> Self {
-        let (horizon, resume, ceiling) = Default::default();
         let mut record = Self {
             slot: slot.clone(),
             generation: 0,
             definition,
             identity,
             phase,
-            horizon,
-            resume,
+            resume: Checkpoint::default(),
             producer: String::new(),
             holes: Vec::new(),
-            ceiling,
             blocker: None,
             delivered: 0,
+            legacy: None,
         };
         record.change_producer();
         record
@@ -120,35 +160,32 @@ impl Record {
         self.producer = format!("outbox-cdc.{}.{}", self.slot, uuid::Uuid::new_v4().simple());
     }
 
-    /// Fails if something else has advanced or recreated the slot. After a promotion the slot's copy can be
-    /// newer than this record's, and the timeline's own check stands in for this one.
-    pub fn check_unmoved(&self, now: &Identity, confirmed: Lsn) -> Result<()> {
-        if confirmed <= self.ceiling || now.timeline != self.identity.timeline {
-            return Ok(());
-        }
-        let cause = format!(
-            "the slot {} is at {confirmed}, and no relay took it past {}, so it has skipped WAL",
-            self.slot, self.ceiling
-        );
-        Err(Failure::operator(
-            cause,
-            format!("{RESET}; if the skip was meant, accept it with `outbox-cdc slot advance --to {confirmed}`"),
-        ))
-    }
-
     pub fn backfill_left(&self) -> u64 {
-        if let Phase::Backfill { total, done, .. } = self.phase { total.saturating_sub(done) } else { 0 }
+        if let Phase::Backfill { total, done } = self.phase { total.saturating_sub(done) } else { 0 }
     }
 
-    /// Whether the horizon is about this cluster, table and shard.
-    pub fn proves_for(&self, system_id: &str, outbox: &OutboxTable) -> bool {
-        self.identity.system_id == system_id
-            && self.identity.table_oid == outbox.table.oid
-            && self.definition.shard == outbox.definition.shard
+    pub fn set_backfill_done(&mut self, rows: u64) {
+        if let Phase::Backfill { done, .. } = &mut self.phase {
+            *done = rows;
+        }
+    }
+
+    pub fn is_being_created(&self) -> bool {
+        matches!(self.phase, Phase::Dropping(_) | Phase::Creating(_))
+    }
+
+    /// The furthest that a relay may have taken the slot.
+    pub fn ceiling(&self) -> Lsn {
+        self.legacy.as_ref().map_or(self.resume.lsn, |legacy| legacy.ceiling)
     }
 
     pub async fn load(sql: &Sql, slot: &SlotName) -> Result<Option<Self>> {
-        Ok(Self::select(sql, "slot = $1", &[(&&**slot, Type::TEXT)]).await?.pop())
+        Ok(Self::select(sql, "slot = $1", &[&&**slot]).await?.pop())
+    }
+
+    /// Those of slots that are not decommissioned.
+    pub async fn all(sql: &Sql) -> Result<Vec<Self>> {
+        Self::select(sql, r#"phase <> '"dropped"'"#, &[]).await
     }
 
     /// Loads the record for the holder of the slot's lock. Earlier holders can no longer save theirs.
@@ -157,95 +194,104 @@ impl Record {
             "UPDATE outbox_cdc.slots SET generation = generation + 1, blocker = NULL, hold_request = NULL
              WHERE slot = $1 RETURNING {COLUMNS}"
         );
-        sql.query_typed_opt(&statement, &[(&&**slot, Type::TEXT)]).await?.as_ref().map(Self::from_row).transpose()
+        sql.optional_row(&statement, &[&&**slot]).await?.as_ref().map(Self::from_row).transpose()
     }
 
-    pub async fn on_table(sql: &Sql, table: &Table) -> Result<Vec<Self>> {
-        let condition = r#"((identity->>'table_oid')::oid = $1 OR definition->>'table' = $2) AND phase <> '"dropped"'"#;
-        Self::select(sql, condition, &[(&table.oid, Type::OID), (&table.qualified, Type::TEXT)]).await
-    }
-
-    /// The SQL condition that no slot on the table is being created or owes a backfill.
-    pub fn none_is_starting(table_oid: u32) -> String {
-        format!(
-            r#"NOT EXISTS (SELECT FROM outbox_cdc.slots s WHERE (s.identity->>'table_oid')::oid = {table_oid}
-                           AND s.phase NOT IN ('"streaming"', '"dropped"'))"#
-        )
-    }
-
-    async fn select(sql: &Sql, condition: &str, parameters: &[(&(dyn ToSql + Sync), Type)]) -> Result<Vec<Self>> {
+    async fn select(sql: &Sql, condition: &str, parameters: Parameters<'_>) -> Result<Vec<Self>> {
         if !matches!(super::access(sql).await?, Access::Version(_)) {
             return Ok(Vec::new());
         }
         let query = format!("SELECT {COLUMNS} FROM outbox_cdc.slots WHERE {condition} ORDER BY slot");
-        sql.query_typed(&query, parameters).await?.iter().map(Self::from_row).collect()
+        sql.rows(&query, parameters).await?.iter().map(Self::from_row).collect()
     }
 
     fn from_row(row: &Row) -> Result<Self> {
+        let slot = row.try_get::<_, &str>(0)?.parse();
+        let horizon: serde_json::Value = row.try_get(5)?;
+        let ceiling = row.try_get(9)?;
         Ok(Self {
-            slot: row
-                .try_get::<_, &str>(0)?
-                .parse()
-                .map_err(|rule| Failure::operator(rule, "correct outbox_cdc.slots"))?,
+            slot: slot.map_err(|rule| Failure::operator(rule, "correct outbox_cdc.slots"))?,
             generation: row.try_get(1)?,
             definition: row.try_get::<_, Json<_>>(2)?.0,
             identity: row.try_get::<_, Json<_>>(3)?.0,
             phase: row.try_get::<_, Json<_>>(4)?.0,
-            horizon: row.try_get::<_, Json<_>>(5)?.0,
             resume: Checkpoint { lsn: row.try_get(6)?, count: row.try_get::<_, i64>(7)? as u64 },
             producer: row.try_get(8)?,
-            ceiling: row.try_get(9)?,
             blocker: row.try_get::<_, Option<Json<_>>>(10)?.map(|json| json.0),
             delivered: row.try_get::<_, i64>(11)? as u64,
             holes: row.try_get::<_, Json<_>>(12)?.0,
+            legacy: horizon.is_object().then_some(Legacy { horizon, ceiling }),
         })
     }
 
     pub async fn save(&self, sql: &Sql) -> Result<()> {
+        debug_assert!(self.legacy.is_none());
         let statement = format!(
             "INSERT INTO outbox_cdc.slots AS s ({COLUMNS}) VALUES ({VALUES})
              ON CONFLICT (slot) DO UPDATE SET ({COLUMNS}) = ({VALUES}) WHERE s.generation = $2"
         );
-        let parameters: [(&(dyn ToSql + Sync), Type); 13] = [
-            (&&*self.slot, Type::TEXT),
-            (&self.generation, Type::INT8),
-            (&Json(&self.definition), Type::JSONB),
-            (&Json(&self.identity), Type::JSONB),
-            (&Json(&self.phase), Type::JSONB),
-            (&Json(&self.horizon), Type::JSONB),
-            (&PgLsn::from(self.resume.lsn.0), Type::PG_LSN),
-            (&(self.resume.count as i64), Type::INT8),
-            (&self.producer, Type::TEXT),
-            (&PgLsn::from(self.ceiling.0), Type::PG_LSN),
-            (&self.blocker.as_ref().map(Json), Type::JSONB),
-            (&(self.delivered as i64), Type::INT8),
-            (&Json(&self.holes), Type::JSONB),
+        let parameters: Parameters = &[
+            &&*self.slot,
+            &self.generation,
+            &Json(&self.definition),
+            &Json(&self.identity),
+            &Json(&self.phase),
+            &Json(UPGRADED),
+            &PgLsn::from(self.resume.lsn.0),
+            &(self.resume.count as i64),
+            &self.producer,
+            &self.blocker.as_ref().map(Json),
+            &(self.delivered as i64),
+            &Json(&self.holes),
         ];
-        still_owned(within(WRITE_TIMEOUT, sql.execute_typed(&statement, &parameters)).await?)
+        still_owned(sql.execute(&statement, parameters).await?)
     }
 
-    /// Saves only the positions, which change far more often than the rest.
-    pub async fn save_positions(&self, sql: &Sql) -> Result<()> {
+    /// Saves only what changes while messages flow.
+    pub async fn save_progress(&self, sql: &Sql) -> Result<()> {
         let statement = "
-            UPDATE outbox_cdc.slots SET resume_lsn = $3, resume_count = $4, ceiling_lsn = $5, delivered = $6
+            UPDATE outbox_cdc.slots
+            SET resume_lsn = $3, ceiling_lsn = $3, resume_count = $4, delivered = $5, phase = $6, blocker = $7, holes = $8
             WHERE slot = $1 AND generation = $2";
-        let parameters: [(&(dyn ToSql + Sync), Type); 6] = [
-            (&&*self.slot, Type::TEXT),
-            (&self.generation, Type::INT8),
-            (&PgLsn::from(self.resume.lsn.0), Type::PG_LSN),
-            (&(self.resume.count as i64), Type::INT8),
-            (&PgLsn::from(self.ceiling.0), Type::PG_LSN),
-            (&(self.delivered as i64), Type::INT8),
+        let parameters: Parameters = &[
+            &&*self.slot,
+            &self.generation,
+            &PgLsn::from(self.resume.lsn.0),
+            &(self.resume.count as i64),
+            &(self.delivered as i64),
+            &Json(&self.phase),
+            &self.blocker.as_ref().map(Json),
+            &Json(&self.holes),
         ];
-        still_owned(within(WRITE_TIMEOUT, sql.execute_typed(statement, &parameters)).await?)
+        still_owned(sql.execute(statement, parameters).await?)
+    }
+
+    /// Saves only the identity, beside a relay that is saving its progress.
+    pub async fn save_identity(&self, sql: &Sql) -> Result<()> {
+        let statement = "UPDATE outbox_cdc.slots SET identity = $3 WHERE slot = $1 AND generation = $2";
+        still_owned(sql.execute(statement, &[&&*self.slot, &self.generation, &Json(&self.identity)]).await?)
+    }
+
+    /// An SQL condition that holds until another process claims the record.
+    pub fn is_owned(&self) -> String {
+        let (slot, generation) = (crate::postgres::literal(&self.slot), self.generation);
+        format!("EXISTS (SELECT FROM outbox_cdc.slots WHERE slot = {slot} AND generation = {generation})")
+    }
+
+    /// Fails if another process has claimed the record since this one did.
+    pub async fn check_owned(&self, sql: &Sql) -> Result<()> {
+        still_owned(sql.rows(&format!("SELECT WHERE {}", self.is_owned()), &[]).await?.len() as u64)
     }
 
     pub async fn forget(sql: &Sql, slot: &SlotName) -> Result<()> {
-        sql.execute("DELETE FROM outbox_cdc.slots WHERE slot = $1", &[&&**slot]).await?;
+        let statement = "WITH forgotten AS (DELETE FROM outbox_cdc.tables WHERE slot = $1)
+                         DELETE FROM outbox_cdc.slots WHERE slot = $1";
+        sql.execute(statement, &[&&**slot]).await?;
         Ok(())
     }
 }
 
-fn still_owned(rows_saved: u64) -> Result<()> {
-    if rows_saved == 1 { Ok(()) } else { Err(Failure::outage("another process has taken over the slot")) }
+fn still_owned(rows: u64) -> Result<()> {
+    let lost = || Failure::Superseded(Report::without_remedy("another process has taken over the slot"));
+    if rows == 1 { Ok(()) } else { Err(lost()) }
 }

@@ -264,16 +264,14 @@ impl Scene {
     /// Waits until the slot has passed everything committed so far.
     #[track_caller]
     pub fn wait_until_confirmed(&self) {
-        self.pg.wait_until(&format!("{CONFIRMED} >= '{}'", self.wal_end()));
+        let end = self.wal_end();
+        self.pad_wal();
+        self.pg.wait_until(&format!("{CONFIRMED} >= '{end}'"));
     }
 
-    /// Waits until the horizon has passed every row that is in the table.
-    pub fn wait_until_proven(&self) {
-        self.pg.wait_until(
-            "(SELECT (horizon->>'below')::bigint
-                            FROM outbox_cdc.slots) > (SELECT coalesce(max(xmin::text::bigint), 0)
-                            FROM outbox_messages)",
-        );
+    /// Writes enough WAL for an idle relay to record a new position. It is in no transaction, so it waits for no standby.
+    pub fn pad_wal(&self) {
+        self.pg.run("SELECT pg_logical_emit_message(false, 'padding', repeat('x', 40000))");
     }
 
     /// Prunes whatever its age, and returns the rows that are left.

@@ -1,0 +1,106 @@
+//! Finds the rows that the table's marks do not call sent, for `--source poll`.
+
+use super::{
+    audit::{Part, order_by},
+    batches::TIME_LIMIT,
+    literal,
+    name::{SlotName, quote},
+    outbox_table::OutboxTable,
+    sql::Sql,
+    state::row_lists::Page,
+};
+use crate::outbox::{
+    failure::{Failure, Result},
+    receipt::IdKind,
+    role::Role,
+};
+
+/// A backlog of more rows than this is listed in the database, as a backfill is.
+const MAX_ROWS: usize = 10_000;
+/// The planner knows nothing of how few rows are unsent. A plain index scan also tidies the index as it goes.
+const BEGIN: &str = "BEGIN; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off";
+/// The channel that sql/notify.sql notifies.
+pub const CHANNEL: &str = "outbox_cdc";
+
+pub enum Unsent {
+    Rows(Page),
+    TooMany,
+}
+
+/// What a partial index needs for its predicate.
+fn is_unmarked(table: &OutboxTable) -> String {
+    format!("NOT {}", table.marks.is_marked())
+}
+
+/// The condition for the rows that are the poller's to send.
+pub fn condition(slot: &SlotName, table: &OutboxTable) -> String {
+    let (slot, name, id) = (literal(slot), literal(table.name()), table.id_text());
+    format!(
+        "{} AND NOT {} AND {} AND {} IS NOT NULL
+         AND NOT EXISTS (SELECT FROM outbox_cdc.held_messages h WHERE h.slot = {slot} AND h.closed_at IS NULL
+                            AND h.table_name = {name} AND coalesce(h.row_id, h.id) = {id})
+         AND NOT EXISTS (SELECT FROM (SELECT unnest(u.ids) id FROM outbox_cdc.unmarked u
+                                      WHERE u.slot = {slot} AND u.table_name = {name}) noted WHERE noted.id = {id})",
+        is_unmarked(table),
+        table.marks.is_failed(),
+        table.in_shard(),
+        table.column(Role::Id).unwrap_or_default(),
+    )
+}
+
+/// The unsent rows in order, without those that are `taken` already.
+pub async fn find(sql: &Sql, slot: &SlotName, table: &OutboxTable, taken: &Vec<&str>) -> Result<Unsent> {
+    let condition = format!("{} AND {} NOT IN (SELECT unnest($1))", condition(slot, table), table.id_text());
+    // Where rows go by creation alone, an index gives the oldest without a look at the others.
+    let serial = table.column(Role::Id).filter(|_| table.id_kind() == IdKind::Integer);
+    let oldest =
+        match table.column(Role::CreatedAt).or(serial).filter(|_| table.column(Role::AggregateVersion).is_none()) {
+            Some(age) => format!("ORDER BY {age} FETCH FIRST {} ROWS WITH TIES", MAX_ROWS / 2),
+            None => String::new(),
+        };
+    let query = format!(
+        "SELECT array_agg(id), array_agg(place::text), min(created)::text, max(created)::text
+         FROM (SELECT * FROM (SELECT * FROM ({} {oldest}) oldest LIMIT {MAX_ROWS} + 1) unsent ORDER BY {}) sorted",
+        Part::new(table, condition).select_for_order()?,
+        order_by(&[table])
+    );
+    let row = match sql.within(TIME_LIMIT, BEGIN, sql.row(&query, &[taken])).await {
+        Err(Failure::Contention(_)) => return Ok(Unsent::TooMany),
+        row => row?,
+    };
+    let page = Page {
+        table: table.name().to_string(),
+        first: 1,
+        ids: row.try_get::<_, Option<_>>(0)?.unwrap_or_default(),
+        places: row.try_get::<_, Option<_>>(1)?.unwrap_or_default(),
+        created: row.try_get::<_, Option<String>>(2)?.zip(row.try_get(3)?),
+    };
+    Ok(if page.ids.len() > MAX_ROWS { Unsent::TooMany } else { Unsent::Rows(page) })
+}
+
+/// How many rows wait, and how many seconds old the oldest is.
+pub async fn count(sql: &Sql, slot: &SlotName, table: &OutboxTable, limit: u64) -> Result<(u64, Option<f64>)> {
+    let query = format!(
+        "SELECT count(*), date_part('epoch', now() - min(created) FILTER (WHERE isfinite(created)))
+         FROM (SELECT {}::timestamptz created FROM {} t WHERE {} LIMIT {limit}) unsent",
+        table.column(Role::CreatedAt).unwrap_or_else(|| "NULL".into()),
+        table.table.qualified,
+        condition(slot, table)
+    );
+    let row = sql.within(TIME_LIMIT, BEGIN, sql.row(&query, &[])).await?;
+    Ok((row.try_get::<_, i64>(0)? as u64, row.try_get(1)?))
+}
+
+/// The statement that makes an index of the unsent rows, unless the table has one.
+pub async fn missing_index(sql: &Sql, table: &OutboxTable) -> Result<Option<String>> {
+    let name = &table.table.qualified;
+    let plan = format!("EXPLAIN SELECT t.ctid FROM {name} t WHERE {}", is_unmarked(table));
+    let plan = sql.atomically(BEGIN, sql.values::<String>(&plan, &[])).await?;
+    if !plan.iter().any(|line| line.contains("Seq Scan")) {
+        return Ok(None);
+    }
+    let key = table.mapping.roles.get(&Role::CreatedAt).map_or_else(|| table.mapping.require(Role::Id), Ok)?;
+    let concurrently = if table.table.is_partitioned { "" } else { " CONCURRENTLY" };
+    let predicate = is_unmarked(table).replace("t.\"", "\"");
+    Ok(Some(format!("CREATE INDEX{concurrently} ON {name} ({}) WHERE {predicate}", quote(&key.name))))
+}

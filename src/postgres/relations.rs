@@ -1,0 +1,122 @@
+//! Decides which of the outbox's tables, if any, a relation in the WAL is.
+
+use std::collections::HashMap;
+
+use super::{coverage::Coverage, name::TableName, outbox::Outbox, server::Server, sql::Sql, table::Table};
+use crate::outbox::{
+    failure::Result,
+    mapping::{Mapping, SourceTable},
+    role::Column,
+    row::Layout,
+};
+
+/// A relation as pgoutput describes it, which is as it was when the rows were written.
+pub struct Relation {
+    pub oid: u32,
+    pub schema: String,
+    pub name: String,
+    pub columns: Vec<Column>,
+}
+
+/// What the catalogs say about a relation that is none of the outbox's tables by its oid or its name.
+pub enum Kinship {
+    Stranger,
+    /// A partition or a parent of the table with this oid.
+    Family(u32),
+    /// A pattern matches it. Its rows are delivered, though the slot may know nothing else of it.
+    Matched {
+        source: SourceTable,
+        is_ready_to_join: bool,
+    },
+}
+
+pub struct Relations<'a> {
+    outbox: &'a Outbox,
+    /// Places in `outbox.tables`.
+    by_oid: HashMap<u32, usize>,
+    by_name: HashMap<(String, String), usize>,
+    /// `None` for another table. A shape that cannot be mapped fails only when a row of it comes.
+    layouts: HashMap<u32, Option<Result<Layout>>>,
+}
+
+impl<'a> Relations<'a> {
+    pub fn new(outbox: &'a Outbox) -> Self {
+        let (mut by_oid, mut by_name) = (HashMap::new(), HashMap::new());
+        for (place, table) in outbox.tables.iter().enumerate() {
+            by_oid.insert(table.table.oid, place);
+            by_name.insert((table.table.schema.clone(), table.table.name.clone()), place);
+            if let Some(former) = TableName::read(table.name()).ok().and_then(|name| name.schema_and_table()) {
+                by_name.insert(former, place);
+            }
+        }
+        Self { outbox, by_oid, by_name, layouts: HashMap::new() }
+    }
+
+    /// `None` if the relation has not been described.
+    pub fn layout(&self, oid: u32) -> Option<&Option<Result<Layout>>> {
+        self.layouts.get(&oid)
+    }
+
+    /// Returns the relation if only the catalogs can say what it is. Older WAL can know a table by an earlier name
+    /// or an earlier oid.
+    pub fn describe(&mut self, relation: Relation) -> Option<Relation> {
+        let by_name = || self.by_name.get(&(relation.schema.clone(), relation.name.clone()));
+        let Some(place) = self.by_oid.get(&relation.oid).or_else(by_name).copied() else { return Some(relation) };
+        // The table may be renamed aside while transactions that write to it are still to come.
+        self.by_oid.insert(relation.oid, place);
+        self.layouts.insert(relation.oid, Some(Layout::new(&self.outbox.tables[place].mapping, relation.columns)));
+        None
+    }
+
+    pub fn resolve(&mut self, relation: Relation, kinship: Kinship) {
+        let layout = match kinship {
+            Kinship::Stranger => None,
+            Kinship::Family(oid) => {
+                let place = self.by_oid.get(&oid);
+                place.map(|place| Layout::new(&self.outbox.tables[*place].mapping, relation.columns))
+            }
+            // One that is no outbox yet is sent from the table once it is.
+            Kinship::Matched { source, .. } => {
+                let mapping = Mapping::resolve(&self.outbox.definition, source, &relation.columns).ok();
+                mapping.map(|mapping| Layout::new(&mapping, relation.columns))
+            }
+        };
+        self.layouts.insert(relation.oid, layout);
+    }
+}
+
+pub async fn look_up(server: &Server, sql: &Sql, outbox: &Outbox, relation: &Relation) -> Result<Kinship> {
+    // Not pg_partition_tree, which locks every partition.
+    let query = "
+        WITH RECURSIVE up(oid) AS (SELECT $1 UNION SELECT inhparent FROM pg_inherits JOIN up ON inhrelid = oid),
+                     down(oid) AS (SELECT $1 UNION SELECT inhrelid FROM pg_inherits JOIN down ON inhparent = oid)
+        SELECT oid FROM (TABLE up UNION TABLE down) family";
+    for oid in sql.values::<u32>(query, &[&relation.oid]).await? {
+        if outbox.tables.iter().any(|table| table.table.oid == oid) {
+            return Ok(Kinship::Family(oid));
+        }
+    }
+    for typed in outbox.definition.tables() {
+        let pattern = TableName::read(typed)?;
+        if !pattern.is_pattern() || !Table::matches(sql, &pattern, &relation.schema, &relation.name).await? {
+            continue;
+        }
+        let query = "SELECT format('%I.%I', $1, $2),
+                            EXISTS (SELECT FROM pg_class WHERE oid = $3 AND relname = $2 AND NOT relispartition
+                                       AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = $1))";
+        let row = sql.row(query, &[&relation.schema, &relation.name, &relation.oid]).await?;
+        let coverage = Coverage::read(server, sql, &outbox.definition.publication, &vec![relation.oid]).await?;
+        let has_been_tried =
+            outbox.waiting.iter().any(|waiting| waiting.table.oid == relation.oid && waiting.is_carried);
+        let source = SourceTable {
+            schema: relation.schema.clone(),
+            name: relation.name.clone(),
+            qualified: row.try_get::<_, &str>(0)?.into(),
+            is_tenant: pattern.has_schema_pattern(),
+            time_zone: outbox.time_zone.clone(),
+        };
+        let is_ready_to_join = row.try_get(1)? && coverage.values().any(Coverage::is_carried) && !has_been_tried;
+        return Ok(Kinship::Matched { source, is_ready_to_join });
+    }
+    Ok(Kinship::Stranger)
+}

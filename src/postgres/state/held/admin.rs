@@ -1,0 +1,201 @@
+//! Held messages, as operators list and change them.
+
+use std::time::SystemTime;
+
+use super::{Held, ROW_COLUMNS, envelope, message, row_key};
+use crate::{
+    outbox::{failure::Result, message::Message},
+    postgres::{
+        literal,
+        state::receipts::{self, Fate},
+    },
+};
+
+const PAGE_ROWS: u32 = 2_000;
+
+/// Which held messages a command is about. An empty filter matches all.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    pub ids: Vec<String>,
+    pub aggregate_id: Option<String>,
+    pub aggregate_type: Option<String>,
+    pub event_type: Option<String>,
+    /// Only the messages of these tables.
+    pub tables: Option<Vec<String>>,
+    /// Only scheduled messages, or none of them.
+    pub scheduled: Option<bool>,
+    /// Also released and discarded copies.
+    pub closed: bool,
+    /// Only messages that were held by then, so that a command acts on what it showed.
+    pub up_to: Option<i64>,
+}
+
+pub struct Listed {
+    pub state: String,
+    pub attempts: i32,
+    pub last_error: Option<String>,
+    pub held_at: SystemTime,
+    pub next_attempt_at: Option<SystemTime>,
+    pub size: i32,
+    /// Has its body only if that was asked for.
+    pub message: Message,
+}
+
+fn is_among<'a>(column: &str, values: impl Iterator<Item = &'a String>) -> String {
+    let values: Vec<String> = values.map(|value| literal(value)).collect();
+    format!("{column} = ANY(ARRAY[{}]::text[])", values.join(", "))
+}
+
+impl Held<'_> {
+    fn condition(&self, filter: &Filter) -> String {
+        let mut conditions = vec![format!("slot = {}", literal(self.slot))];
+        if !filter.ids.is_empty() {
+            // Postgres renders a uuid in lower case, whatever the application's logs do.
+            let uuids = filter.ids.iter().filter_map(|id| Some(id.parse::<uuid::Uuid>().ok()?.to_string()));
+            conditions.push(is_among("id", filter.ids.iter().chain(&uuids.collect::<Vec<_>>())));
+        }
+        let texts = [
+            ("aggregate_id", &filter.aggregate_id),
+            ("aggregate_type", &filter.aggregate_type),
+            ("event_type", &filter.event_type),
+        ];
+        for (column, value) in texts {
+            conditions.extend(value.as_ref().map(|value| format!("{column} = {}", literal(value))));
+        }
+        conditions.extend(filter.tables.as_ref().map(|tables| is_among("table_name", tables.iter())));
+        conditions.extend(filter.scheduled.map(|wanted| format!("(state = 'scheduled') = {wanted}")));
+        conditions.extend(filter.up_to.map(|seq| format!("seq <= {seq}")));
+        if !filter.closed {
+            conditions.push("closed_at IS NULL".into());
+        }
+        conditions.join(" AND ")
+    }
+
+    /// How many messages match, and the newest one's number.
+    pub async fn count(&self, filter: &Filter) -> Result<(i64, Option<i64>)> {
+        let query = format!("SELECT count(*), max(seq) FROM outbox_cdc.held_messages WHERE {}", self.condition(filter));
+        let row = self.sql.row(&query, &[]).await?;
+        Ok((row.try_get(0)?, row.try_get(1)?))
+    }
+
+    pub async fn list(&self, filter: &Filter, limit: u32, with_bodies: bool) -> Result<Vec<Listed>> {
+        let query = format!(
+            "SELECT state, attempts, last_error, held_at,
+                    CASE WHEN state IN ('waiting', 'scheduled') THEN next_attempt_at END,
+                    length(body), envelope, CASE WHEN $1 THEN body ELSE '' END body, {ROW_COLUMNS}
+             FROM outbox_cdc.held_messages WHERE {} ORDER BY seq LIMIT {limit}",
+            self.condition(filter)
+        );
+        let rows = self.sql.rows(&query, &[&with_bodies]).await?;
+        let listed = rows.iter().map(|row| {
+            Ok(Listed {
+                state: row.try_get(0)?,
+                attempts: row.try_get(1)?,
+                last_error: row.try_get(2)?,
+                held_at: row.try_get(3)?,
+                next_attempt_at: row.try_get(4)?,
+                size: row.try_get(5)?,
+                message: message(row)?,
+            })
+        });
+        listed.collect()
+    }
+
+    /// Rewrites the matching messages, a page at a time. Call it within [`Self::begin_durably`], as those below.
+    pub async fn correct(
+        &self,
+        filter: &Filter,
+        body: Option<&[u8]>,
+        edit: impl Fn(&mut Message) -> Result<()>,
+    ) -> Result<()> {
+        let page = format!(
+            "SELECT seq, envelope, ''::bytea body, {ROW_COLUMNS} FROM outbox_cdc.held_messages
+             WHERE {} AND seq > $1 ORDER BY seq LIMIT {PAGE_ROWS}",
+            self.condition(filter)
+        );
+        let update = "UPDATE outbox_cdc.held_messages h
+                      SET envelope = c.envelope, body = coalesce($3, body), revision = revision + 1
+                      FROM unnest($1, $2) c(seq, envelope) WHERE h.seq = ANY($1) AND h.seq = c.seq";
+        let mut after = 0i64;
+        loop {
+            let (mut seqs, mut envelopes) = (Vec::<i64>::new(), Vec::new());
+            for row in self.sql.rows(&page, &[&after]).await? {
+                let mut message = message(&row)?;
+                edit(&mut message)?;
+                seqs.push(row.try_get(0)?);
+                envelopes.push(envelope(&message)?);
+            }
+            let Some(last) = seqs.last() else { return Ok(()) };
+            after = *last;
+            self.sql.execute(update, &[&seqs, &envelopes, &body]).await?;
+        }
+    }
+
+    /// Makes the messages due now, with a fresh count of attempts. Those behind another keep their place.
+    pub async fn retry(&self, filter: &Filter) -> Result<u64> {
+        let (matching, _) = self.count(filter).await?;
+        // One that is queued and was never tried has nothing to reset, and there may be millions of those.
+        let statement = format!(
+            "WITH due AS (
+                 UPDATE outbox_cdc.held_messages SET attempts = 0, revision = revision + 1, next_attempt_at = now(),
+                        state = CASE WHEN state = 'queued' OR state = 'paused' AND ordering_key IS NOT NULL
+                                     THEN 'queued' ELSE 'waiting' END
+                 WHERE {} AND (state <> 'queued' OR attempts > 0) RETURNING ordering_key, state)
+             SELECT DISTINCT ordering_key FROM due WHERE state = 'queued'",
+            self.condition(filter)
+        );
+        self.promote(self.sql.values(&statement, &[]).await?).await?;
+        Ok(matching as u64)
+    }
+
+    pub async fn discard(&self, filter: &Filter) -> Result<u64> {
+        let statement = format!(
+            "UPDATE outbox_cdc.held_messages SET state = 'discarded', closed_at = now()
+             WHERE seq = ANY(ARRAY(SELECT seq FROM outbox_cdc.held_messages
+                                   WHERE {} AND seq > $1 ORDER BY seq LIMIT {PAGE_ROWS}))
+             RETURNING seq, ordering_key, {ROW_COLUMNS}",
+            self.condition(filter)
+        );
+        let (mut after, mut total) = (0i64, 0);
+        loop {
+            let rows = self.sql.rows(&statement, &[&after]).await?;
+            if rows.is_empty() {
+                return Ok(total);
+            }
+            let (mut keys, mut row_keys) = (Vec::new(), Vec::new());
+            for row in &rows {
+                after = after.max(row.try_get(0)?);
+                keys.extend(row.try_get::<_, Option<i64>>(1)?);
+                row_keys.extend(row_key(row)?);
+            }
+            receipts::write(self.sql, self.slot, row_keys.iter().map(|row| (row, Fate::Discarded))).await?;
+            self.promote(keys).await?;
+            total += rows.len() as u64;
+        }
+    }
+
+    /// Sets aside every message of the type from now on.
+    pub async fn pause(&self, event_type: &str) -> Result<()> {
+        let statement = "INSERT INTO outbox_cdc.paused_types VALUES ($1, $2) ON CONFLICT DO NOTHING";
+        self.sql.execute(statement, &[&&**self.slot, &event_type]).await?;
+        let statement = "UPDATE outbox_cdc.held_messages SET state = 'paused'
+                         WHERE slot = $1 AND event_type = $2 AND state IN ('queued', 'waiting', 'failed')";
+        self.sql.execute(statement, &[&&**self.slot, &event_type]).await?;
+        Ok(())
+    }
+
+    /// Ends the pause. Its messages are still to be retried.
+    pub async fn unpause(&self, event_type: &str) -> Result<()> {
+        let statement = "DELETE FROM outbox_cdc.paused_types WHERE slot = $1 AND event_type = $2";
+        self.sql.execute(statement, &[&&**self.slot, &event_type]).await?;
+        Ok(())
+    }
+
+    /// Asks the relay to hold the message that it is waiting on, or withdraws the request.
+    pub async fn request(&self, id: Option<&str>) -> Result<()> {
+        self.sql
+            .execute("UPDATE outbox_cdc.slots SET hold_request = $2 WHERE slot = $1", &[&&**self.slot, &id])
+            .await?;
+        Ok(())
+    }
+}

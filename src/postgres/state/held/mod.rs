@@ -1,0 +1,159 @@
+//! Messages that are set aside: refused, behind a refused one, of a paused type, or scheduled for later.
+//!
+//! ```text
+//!   paused ──▶ queued ──▶ waiting ──▶ released ◀── scheduled     Only the first open message of an aggregate is
+//!                            │  ▲                                waiting. Any open message can be discarded.
+//!                            ▼  │ held retry
+//!                           failed
+//! ```
+
+mod admin;
+mod due;
+mod store;
+
+use bytes::Bytes;
+use tokio_postgres::Row;
+
+pub use self::admin::{Filter, Listed};
+use crate::{
+    outbox::{
+        failure::{Failure, Result},
+        message::{Message, OrderingKey},
+        receipt::{IdKind, RowKey},
+    },
+    postgres::{
+        lock::{self, HELD},
+        name::SlotName,
+        sql::Sql,
+    },
+};
+
+/// The columns that [`row_key`] reads.
+const ROW_COLUMNS: &str = "table_name, coalesce(row_id, id) row_id, row_created, row_checksum";
+
+#[derive(Clone, Copy)]
+pub struct Held<'a> {
+    pub sql: &'a Sql,
+    pub slot: &'a SlotName,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    /// Waiting for a retry, paused, or queued behind another.
+    pub held: i64,
+    pub failed: i64,
+    pub scheduled: i64,
+}
+
+impl Counts {
+    pub fn total(self) -> i64 {
+        self.held + self.failed + self.scheduled
+    }
+}
+
+/// The row has columns of its own.
+fn envelope(message: &Message) -> Result<Vec<u8>> {
+    serde_json::to_vec(&Message { row: None, ..message.clone() })
+        .map_err(|error| Failure::operator(format!("cannot store {message}: {error}"), "report this as a bug"))
+}
+
+fn row_key(row: &Row) -> Result<Option<RowKey>> {
+    let Some(table) = row.try_get::<_, Option<&str>>("table_name")? else { return Ok(None) };
+    let id: &str = row.try_get("row_id")?;
+    Ok(Some(RowKey {
+        table: table.into(),
+        id: id.into(),
+        id_kind: IdKind::of_text(id),
+        created: row.try_get::<_, Option<&str>>("row_created")?.map(Into::into),
+        checksum: row.try_get("row_checksum")?,
+    }))
+}
+
+fn message(row: &Row) -> Result<Message> {
+    let unreadable =
+        |_| Failure::operator("a held message's envelope is unreadable", "discard it with `outbox-cdc held discard`");
+    let stored: Message = serde_json::from_slice(row.try_get("envelope")?).map_err(unreadable)?;
+    Ok(Message { body: Bytes::copy_from_slice(row.try_get("body")?), row: row_key(row)?, ..stored })
+}
+
+impl Held<'_> {
+    /// Begins a transaction that changes held messages. There is one at a time for each slot, so that the relay and
+    /// the commands agree on the first message of each aggregate.
+    pub fn begin(&self) -> String {
+        format!("BEGIN; SELECT pg_advisory_xact_lock({HELD}, {})", lock::key(self.slot))
+    }
+
+    /// The same, with a commit that waits for synchronous standbys, because a held copy may be the only one.
+    pub fn begin_durably(&self) -> String {
+        format!("{}; SET LOCAL synchronous_commit = on", self.begin())
+    }
+
+    /// Lets the first open message of each aggregate take its turn. Under `hold-message` a failed one steps aside.
+    async fn promote(&self, mut keys: Vec<OrderingKey>) -> Result<()> {
+        keys.sort_unstable();
+        keys.dedup();
+        let statement = "
+            UPDATE outbox_cdc.held_messages SET state = 'waiting', next_attempt_at = coalesce(next_attempt_at, now())
+            WHERE state = 'queued' AND seq = ANY(ARRAY(
+                SELECT (SELECT seq FROM outbox_cdc.held_messages
+                        WHERE ordering_key = key AND closed_at IS NULL AND slot || '' = $1 AND (blocking OR state <> 'failed')
+                        ORDER BY seq LIMIT 1)
+                FROM unnest($2) key))";
+        if !keys.is_empty() {
+            self.sql.execute(statement, &[&&**self.slot, &keys]).await?;
+        }
+        Ok(())
+    }
+
+    /// Those of the aggregates whose new messages must queue behind held ones.
+    pub async fn blocked_among(&self, keys: &Vec<OrderingKey>) -> Result<Vec<OrderingKey>> {
+        // `|| ''` keeps the planner from an index on the slot, which would be read whole for each key.
+        let query = "SELECT key FROM (SELECT DISTINCT unnest($2) key) keys, LATERAL (
+                         SELECT FROM outbox_cdc.held_messages
+                         WHERE ordering_key = key AND closed_at IS NULL AND slot || '' = $1 AND blocking
+                         ORDER BY seq LIMIT 1) held";
+        self.sql.values(query, &[&&**self.slot, keys]).await
+    }
+
+    pub async fn blocks_any(&self) -> Result<bool> {
+        let query = "SELECT FROM outbox_cdc.held_messages WHERE slot = $1 AND closed_at IS NULL AND blocking
+                     ORDER BY slot, blocking LIMIT 1";
+        Ok(self.sql.optional_row(query, &[&&**self.slot]).await?.is_some())
+    }
+
+    pub async fn any(&self) -> Result<bool> {
+        let query = "SELECT EXISTS (SELECT FROM outbox_cdc.held_messages WHERE slot = $1 AND closed_at IS NULL)";
+        self.sql.value(query, &[&&**self.slot]).await
+    }
+
+    /// Of one table, or of all. `is_legacy` counts those of a slot that release 0.1.0 still runs.
+    pub async fn counts(&self, tables: Option<Vec<&str>>, is_legacy: bool) -> Result<Counts> {
+        let store = if is_legacy {
+            "(SELECT *, NULL::text table_name FROM outbox_cdc.held)"
+        } else {
+            "outbox_cdc.held_messages"
+        };
+        let query = format!(
+            "SELECT count(*) FILTER (WHERE state NOT IN ('failed', 'scheduled')), count(*) FILTER (WHERE state = 'failed'),
+                    count(*) FILTER (WHERE state = 'scheduled')
+             FROM {store} h WHERE slot = $1 AND closed_at IS NULL AND ($2 IS NULL OR table_name = ANY($2))"
+        );
+        let row = self.sql.patiently("BEGIN", self.sql.row(&query, &[&&**self.slot, &tables])).await?;
+        Ok(Counts { held: row.try_get(0)?, failed: row.try_get(1)?, scheduled: row.try_get(2)? })
+    }
+
+    pub async fn paused_types(&self) -> Result<Vec<String>> {
+        self.sql
+            .values("SELECT event_type FROM outbox_cdc.paused_types WHERE slot = $1 ORDER BY 1", &[&&**self.slot])
+            .await
+    }
+
+    /// Lets rows that were held before be held anew. Otherwise a second backfill would find their closed
+    /// copies, and take the rows for settled.
+    pub async fn forget_closed(&self) -> Result<()> {
+        let statement = "UPDATE outbox_cdc.held_messages SET fingerprint = int8send(seq)
+                         WHERE slot = $1 AND closed_at IS NOT NULL AND length(fingerprint) > 8";
+        self.sql.execute(statement, &[&&**self.slot]).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,57 @@
+//! The rows that a backfill or a replay is to send.
+//!
+//! They are listed by id once. Any later test by time or transaction id would miss a row that has been updated since.
+
+use std::time::SystemTime;
+
+use crate::{outbox::failure::Result, postgres::sql::Sql};
+
+/// Consecutive rows of one table.
+pub struct Page {
+    pub table: String,
+    /// The number of the first row. A list counts from 1.
+    pub first: u64,
+    pub ids: Vec<String>,
+    /// Each row's `ctid` when it was listed. Empty if that is not known.
+    pub places: Vec<String>,
+    /// The earliest and the latest creation time.
+    pub created: Option<(String, String)>,
+}
+
+/// The listed rows after the first `done`, as far as they are stored together.
+pub async fn page(sql: &Sql, list: &str, done: u64) -> Result<Option<Page>> {
+    let query = "
+        SELECT table_name, ids[$2 - first + 2:], coalesce(places[$2 - first + 2:]::text[], '{}'), oldest::text, newest::text
+        FROM outbox_cdc.row_lists WHERE list = $1 AND first <= $2 + 1 ORDER BY first DESC LIMIT 1";
+    let Some(row) = sql.optional_row(query, &[&list, &(done as i64)]).await? else { return Ok(None) };
+    let page = Page {
+        table: row.try_get(0)?,
+        first: done + 1,
+        ids: row.try_get(1)?,
+        places: row.try_get(2)?,
+        created: row.try_get::<_, Option<String>>(3)?.zip(row.try_get(4)?),
+    };
+    Ok(Some(page).filter(|page| !page.ids.is_empty()))
+}
+
+/// How many rows come after the first `done`, in the given tables or in all, and about when the oldest was created.
+pub async fn remaining(
+    sql: &Sql,
+    list: &str,
+    done: u64,
+    tables: &Option<Vec<&str>>,
+) -> Result<(u64, Option<jiff::Timestamp>)> {
+    let query = "
+        SELECT coalesce(sum(next - greatest(first, $2 + 1)), 0)::bigint, min(oldest) FILTER (WHERE isfinite(oldest))
+        FROM (SELECT *, coalesce(lead(first) OVER (ORDER BY first), first + cardinality(ids)) AS next
+              FROM outbox_cdc.row_lists WHERE list = $1) pages
+        WHERE next > $2 + 1 AND ($3 IS NULL OR table_name = ANY($3))";
+    let row = sql.row(query, &[&list, &(done as i64), tables]).await?;
+    let oldest = row.try_get::<_, Option<SystemTime>>(1)?.and_then(|time| time.try_into().ok());
+    Ok((row.try_get::<_, i64>(0)? as u64, oldest))
+}
+
+pub async fn clear(sql: &Sql, list: &str) -> Result<()> {
+    sql.execute("DELETE FROM outbox_cdc.row_lists WHERE list = $1", &[&list]).await?;
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! Decides which of the tables' rows a slot is to send before it streams, and which it skips.
+
+use super::Setup;
+use crate::{
+    outbox::failure::Result,
+    postgres::{
+        audit::{Audit, Pending, Scope, State, Verdicts},
+        literal,
+        outbox::Outbox,
+        outbox_table::OutboxTable,
+        state::{
+            self,
+            held::Held,
+            receipts::Fate,
+            record::{Phase, Record, Start},
+            row_lists,
+            tables::{self, KnownTable},
+        },
+    },
+};
+
+/// No receipt, and no plan to send them.
+const UNACCOUNTED: [State; 4] = [State::Listed, State::MarkedByOther, State::Missed, State::InNewTable];
+
+pub struct Selection<'a> {
+    pub tables: Vec<&'a OutboxTable>,
+    pub start: Start,
+    /// One in which exactly those rows are visible that the slot does not carry.
+    pub snapshot: Option<String>,
+    pub pending: Pending<'a>,
+}
+
+/// The rows to send and the rows to skip, each as what follows FROM.
+fn split(audit: &Audit<'_>, verdicts: &Verdicts, start: Start) -> (String, String) {
+    let none = format!("{} WHERE false", audit.rows);
+    match start {
+        Start::Table => (verdicts.rows(&State::UNSENT), none),
+        Start::First => (verdicts.rows(&[State::Missed, State::InNewTable]), none),
+        Start::Missed => (verdicts.rows(&UNACCOUNTED), none),
+        Start::Now => (none, verdicts.rows(&UNACCOUNTED)),
+        Start::Since(time) => {
+            let is_since = format!("created >= {}::timestamptz", literal(&time.to_string()));
+            let left_alone = [State::Held, State::Scheduled, State::Discarded, State::Pending];
+            let skipped = format!("{} AND ({is_since}) IS NOT TRUE", verdicts.rows(&UNACCOUNTED));
+            (audit.rows_but(&is_since, verdicts, &left_alone), skipped)
+        }
+    }
+}
+
+impl Setup<'_> {
+    /// How many rows the selection would send, and how many it would skip.
+    pub async fn count(&self, selection: Selection<'_>) -> Result<(u64, u64)> {
+        let Selection { tables, start, pending, .. } = selection;
+        state::prepare(self.sql).await?;
+        Audit::run(self.server, self.sql, Scope::of(&tables), async |audit| {
+            let verdicts = audit.judge(self.slot, pending).await?;
+            let (sent, skipped) = split(audit, &verdicts, start);
+            Ok((audit.count(&sent).await?, audit.count(&skipped).await?))
+        })
+        .await
+    }
+
+    /// Lists the rows and saves the record, in one transaction. A slot that is being created starts a new list. Any
+    /// other adds to the one that it has, and comes to know the `joining` tables at the same time.
+    pub(super) async fn list(
+        &self,
+        record: &mut Record,
+        selection: Selection<'_>,
+        joining: &[KnownTable],
+    ) -> Result<()> {
+        let Selection { tables, start, snapshot, pending } = selection;
+        let (sql, slot) = (self.sql, self.slot);
+        let scope = Scope { snapshot, with_order: start != Start::Now, ..Scope::of(&tables) };
+        Audit::run(self.server, sql, scope, async |audit| {
+            let verdicts = audit.judge(slot, pending).await?;
+            let (sent, skipped) = split(audit, &verdicts, start);
+            let listed = async {
+                let (length, done) = match record.phase {
+                    Phase::Backfill { total, done } => (total, done),
+                    _ => (0, 0),
+                };
+                if record.is_being_created() {
+                    Held { sql, slot }.forget_closed().await?;
+                }
+                if length == 0 {
+                    row_lists::clear(sql, slot).await?;
+                }
+                let total = length + audit.list(&sent, slot, length).await?;
+                audit.write_receipts(&skipped, slot, Fate::Skipped).await?;
+                if start == Start::First {
+                    audit.write_receipts(&verdicts.rows(&[State::MarkedByOther]), slot, Fate::MarkedSent).await?;
+                }
+                tables::save(sql, slot, joining).await?;
+                record.phase = if total > done { Phase::Backfill { total, done } } else { Phase::Streaming };
+                record.save(sql).await
+            };
+            sql.patiently("BEGIN", listed).await
+        })
+        .await
+    }
+
+    /// Records that the slot has jumped, on an operator's word. A row that it carries after all gets its own receipt.
+    pub(super) async fn skip_unsettled(&self, outbox: &Outbox) -> Result<()> {
+        Audit::run(self.server, self.sql, Scope::of(&outbox.all()), async |audit| {
+            let verdicts = audit.judge(self.slot, Pending::Nothing).await?;
+            self.sql
+                .patiently("BEGIN", audit.write_receipts(&verdicts.rows(&State::MISSED), self.slot, Fate::Skipped))
+                .await
+        })
+        .await
+    }
+}

@@ -1,0 +1,125 @@
+//! Sets a relay up for `--source poll`, for the first time or in place of a slot.
+
+use super::Setup;
+use crate::{
+    outbox::{
+        definition::Source,
+        failure::{Failure, Result},
+    },
+    postgres::{
+        audit::{Audit, Pending, Scope, State},
+        coverage::Coverage,
+        outbox::Outbox,
+        slot::{self, Slot},
+        state::{
+            receipts::Fate,
+            record::{Identity, Phase, Record, Start},
+            row_lists,
+            tables::{self, KnownTable},
+            unmarked::Marker,
+        },
+    },
+};
+
+impl Setup<'_> {
+    pub async fn open_for_polling(&self, outbox: &mut Outbox, start: Option<Start>) -> Result<Record> {
+        self.prepare(outbox, start).await?;
+        let earlier = self.claim(outbox).await?;
+        let was_wal = earlier.as_ref().is_some_and(|record| record.definition.source == Source::Wal);
+        let skips_rows = earlier.is_none() && start == Some(Start::Now);
+        if let Some(record) = earlier.as_ref().filter(|_| was_wal) {
+            tracing::info!("moving from the WAL to polling");
+            self.check_slot_can_go(outbox, record).await?;
+        }
+        self.take_up_polled_tables(outbox).await?;
+        let identity =
+            Identity { table_oid: outbox.tables.first().map_or(0, |first| first.table.oid), ..Identity::default() };
+        let record = self.renew(earlier, outbox, identity, Phase::Streaming);
+        if was_wal || skips_rows {
+            self.bring_marks_up_to_date(outbox, &record, skips_rows).await?;
+        } else {
+            record.save(self.sql).await?;
+        }
+        Marker { sql: self.sql, slot: self.slot, outbox, is_owned: record.is_owned() }.retry_all().await?;
+        self.drop_unused_slot().await?;
+        Ok(record)
+    }
+
+    async fn take_up_polled_tables(&self, outbox: &mut Outbox) -> Result<()> {
+        let known = tables::load(self.sql, self.slot).await?;
+        let (mut changed, mut unreadable) = (Vec::new(), Vec::new());
+        for table in &mut outbox.tables {
+            // A poller has only the marks to go by.
+            table.marks.is_trusted = true;
+            // With no publication, a table stays the slot's for as long as it exists.
+            let now = KnownTable::new(table, &Coverage { carriers: vec!["all".into()], ..Coverage::default() });
+            if tables::find(&known, table.name()) == Some(&now) {
+                continue;
+            }
+            match table.check_readable(self.sql, &self.server.settings.user).await {
+                Ok(()) => changed.push(now),
+                Err(failure) if table.is_matched => unreadable.push((table.table.oid, failure)),
+                Err(failure) => return Err(failure),
+            }
+        }
+        for (oid, failure) in unreadable {
+            outbox.set_waiting(oid, failure, true);
+        }
+        tables::save(self.sql, self.slot, &changed).await?;
+        tables::keep_only(self.sql, self.slot, outbox.tables.iter().map(|table| &**table.name()).collect()).await
+    }
+
+    /// Polling finds what waits in the slot, but for messages that have no row. Where the slot cannot be read from
+    /// here, as through a pooler, the operator's word has to do.
+    async fn check_slot_can_go(&self, outbox: &Outbox, record: &Record) -> Result<()> {
+        let Some(slot) = Slot::find(self.sql, self.slot).await? else { return Ok(()) };
+        match self.position_worth_keeping(outbox, &slot, Some(record)).await {
+            Ok(Some(_)) => Err(Failure::operator(
+                "messages wait in the slot whose rows have been deleted, and polling would never find them",
+                "first run the relay once without --source poll, with --exit-when-drained",
+            )),
+            Ok(None) | Err(Failure::Pooler(_) | Failure::Denied(_)) => Ok(()),
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// Has every row marked that must not be sent, and saves the record in the same transaction.
+    async fn bring_marks_up_to_date(&self, outbox: &Outbox, record: &Record, skips_rows: bool) -> Result<()> {
+        let (sql, slot) = (self.sql, self.slot);
+        Audit::run(self.server, sql, Scope::of(&outbox.all()), async |audit| {
+            let verdicts = audit.judge(slot, Pending::Nothing).await?;
+            let mut unmarked = vec![State::Held, State::Scheduled, State::Failed];
+            if !skips_rows {
+                unmarked.extend([State::Listed, State::Missed]);
+            }
+            let noted = async {
+                if skips_rows {
+                    audit.write_receipts(&verdicts.rows(&[State::Missed]), slot, Fate::Skipped).await?;
+                }
+                audit.note_unmarked(&audit.rows_but("NOT is_sent", &verdicts, &unmarked), slot).await?;
+                row_lists::clear(sql, slot).await?;
+                record.save(sql).await
+            };
+            sql.patiently("BEGIN", noted).await
+        })
+        .await
+    }
+
+    /// A slot that nothing reads keeps WAL without end.
+    async fn drop_unused_slot(&self) -> Result<()> {
+        if Slot::find(self.sql, self.slot).await?.is_none_or(|slot| slot.foreign.is_some()) {
+            return Ok(());
+        }
+        match slot::drop(self.server, self.sql, self.slot).await {
+            Err(Failure::Denied(_)) => {
+                let name = self.slot;
+                tracing::warn!(
+                    "the slot {name} is no longer read and keeps WAL. \
+                     Fix: have an administrator run SELECT pg_drop_replication_slot('{name}')"
+                );
+                Ok(())
+            }
+            dropped => dropped,
+        }
+    }
+}

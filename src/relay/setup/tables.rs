@@ -1,0 +1,152 @@
+//! Brings what the slot knows of its tables up to date: renamed, replaced, dropped and new ones.
+
+use super::{Setup, listing::Selection};
+use crate::{
+    outbox::failure::{Failure, Result},
+    postgres::{
+        audit::{Audit, Pending, Scope, State},
+        backlog::Backlog,
+        continuity::{self, Standing, Verified},
+        first_start,
+        outbox::Outbox,
+        outbox_table::OutboxTable,
+        publication::{self, Published},
+        slot,
+        state::{
+            record::{Record, Start},
+            tables::{self, KnownTable},
+        },
+    },
+};
+
+impl Setup<'_> {
+    /// Makes these the slot's tables, as they are now.
+    pub(super) async fn save_tables(&self, outbox: &Outbox, published: &Published) -> Result<()> {
+        let known = tables::load(self.sql, self.slot).await?;
+        let mut now = Vec::new();
+        for table in &outbox.tables {
+            let is_former = |it: &&KnownTable| it.relation == table.table.oid && outbox.table(&it.name).is_none();
+            if tables::find(&known, table.name()).is_none()
+                && let Some(former) = known.iter().find(is_former)
+            {
+                tables::rename(self.sql, self.slot, &former.name, table.name()).await?;
+            }
+            now.push(KnownTable::new(table, published.coverage(table)?));
+        }
+        tables::keep_only(self.sql, self.slot, now.iter().map(|table| table.name.as_str()).collect()).await?;
+        tables::save(self.sql, self.slot, &now).await
+    }
+
+    pub(super) async fn take_up_tables(
+        &self,
+        outbox: &mut Outbox,
+        record: &mut Record,
+        known: &[KnownTable],
+        verified: Verified,
+    ) -> Result<()> {
+        let (mut changed, mut new) = (Vec::new(), Vec::new());
+        for (table, standing) in outbox.tables.iter().zip(&verified.standings) {
+            let mut now = KnownTable::new(table, verified.published.coverage(table)?);
+            let earlier = tables::find(known, table.name());
+            match standing {
+                Standing::New => {
+                    new.push(table.table.oid);
+                    continue;
+                }
+                Standing::Renamed(former) => {
+                    tracing::info!("{former} is now called {}", table.name());
+                    self.sql.patiently("BEGIN", tables::rename(self.sql, self.slot, former, table.name())).await?;
+                }
+                Standing::Replaced => self.check_came_empty(outbox, table, record).await?,
+                // The running relay looks into partitions that are new since.
+                Standing::Carried => {
+                    if let Some(earlier) = earlier.filter(|earlier| !earlier.files.is_empty()) {
+                        now.files.clone_from(&earlier.files);
+                    }
+                }
+            }
+            if **table.name() != *table.table.qualified {
+                tracing::warn!(
+                    "{} is now called {}, and the relay follows it. Fix: pass the new name with --table",
+                    table.name(),
+                    table.table.qualified
+                );
+            }
+            if earlier != Some(&now) {
+                changed.push(now);
+            }
+        }
+        tables::save(self.sql, self.slot, &changed).await?;
+        let names = outbox.tables.iter().filter(|table| !new.contains(&table.table.oid)).map(|table| &**table.name());
+        tables::keep_only(self.sql, self.slot, names.collect()).await?;
+        if new.is_empty() { Ok(()) } else { self.join(outbox, record, new).await }
+    }
+
+    /// A table that has taken over the name is read on without a word, unless it has rows that the slot has missed.
+    async fn check_came_empty(&self, outbox: &Outbox, table: &OutboxTable, record: &Record) -> Result<()> {
+        let count = async |audit: &mut Audit<'_>| {
+            Ok(audit.judge(self.slot, self.backlog(outbox, record).await).await?.count(&State::MISSED))
+        };
+        match Audit::run(self.server, self.sql, Scope::of(&[table]), count).await? {
+            0 => Ok(()),
+            _ => Err(continuity::replaced(table)),
+        }
+    }
+
+    async fn backlog<'a>(&'a self, outbox: &'a Outbox, record: &Record) -> Pending<'a> {
+        let opened = async {
+            slot::terminate_stale_walsender(self.server, self.sql, self.slot).await?;
+            Backlog::of_idle_slot(self.server, self.slot, outbox, record.resume).await
+        };
+        Pending::In(opened.await)
+    }
+
+    /// Adds new tables to the publication, and lists the rows of theirs that the slot does not carry. A table that a
+    /// pattern matched and that cannot be added waits, with its rows, while the others go on.
+    async fn join(&self, outbox: &mut Outbox, record: &mut Record, mut new: Vec<u32>) -> Result<()> {
+        for oid in new.clone() {
+            let Some(place) = outbox.tables.iter().position(|table| table.table.oid == oid) else { continue };
+            let table = &outbox.tables[place];
+            match self.admit(outbox, table).await {
+                Ok(is_clear) => outbox.tables[place].marks.is_trusted &= is_clear,
+                Err(failure) if table.is_matched && !matches!(failure, Failure::Outage(_)) => {
+                    let published = Published::read_for(self.server, self.sql, outbox, &[table]).await?;
+                    let is_carried = published.coverage(table).is_ok_and(|coverage| coverage.is_carried());
+                    outbox.set_waiting(oid, failure, is_carried);
+                    new.retain(|other| *other != oid);
+                }
+                Err(failure) => return Err(failure),
+            }
+        }
+        let joining: Vec<&OutboxTable> = outbox.tables.iter().filter(|table| new.contains(&table.table.oid)).collect();
+        if joining.is_empty() {
+            return Ok(());
+        }
+        let published = Published::read_for(self.server, self.sql, outbox, &joining).await?;
+        let (mut known, mut added_late) = (Vec::new(), Vec::new());
+        for table in &joining {
+            let coverage = published.coverage(table)?;
+            known.push(KnownTable::new(table, coverage));
+            if coverage.carriers != ["all"] {
+                added_late.push(*table);
+            }
+            tracing::info!("taking up the new table {}", table.table.qualified);
+        }
+        // Adding a table may have changed the publication's own settings.
+        let publication = published.existing(outbox)?;
+        record.identity.publication.clone_from(&publication.version);
+        record.identity.publication_settings.clone_from(&publication.settings);
+        record.save(self.sql).await?;
+        self.await_writers(&added_late, record).await?;
+        let pending = self.backlog(outbox, record).await;
+        self.list(record, Selection { tables: joining, start: Start::Missed, snapshot: None, pending }, &known).await
+    }
+
+    /// Returns whether the table's marks are clear.
+    async fn admit(&self, outbox: &Outbox, table: &OutboxTable) -> Result<bool> {
+        Published::read_for(self.server, self.sql, outbox, &[table]).await?.check_leaves(&[table])?;
+        table.check_readable(self.sql, &self.server.settings.user).await?;
+        publication::repair(self.server, self.sql, outbox, &[table]).await?;
+        Ok(!table.marks.is_lone || first_start::doubt(self.sql, table).await?.is_none())
+    }
+}
