@@ -11,10 +11,12 @@ use outbox_cdc::decoding::{
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // Directly too, so that the decoder is reached without a well-formed frame around it.
     pgoutput::decode(bytes).ok();
+    pgoutput::decode_in_block(bytes).ok();
     let mut input = BytesMut::from(bytes);
     while let Ok(Some(frame)) = framing::split(&mut input) {
-        if let Frame::Data(change) = frame {
+        if let Frame::Data(change, _) = frame {
             pgoutput::decode(&change).ok();
+            pgoutput::decode_in_block(&change).ok();
         }
     }
     assert!(input.capacity() <= bytes.len().max(8));

@@ -119,7 +119,7 @@ impl Messages<'_> {
                 {
                     return Ok(None);
                 }
-                Some(Event::Reached { wants_reply: true, .. }) => self.reader.replication.ping(false),
+                Some(Event::Reached { wants_reply: true, .. }) => self.reader.ping(false),
                 Some(_) => {}
                 None => self.reader.receive().await?,
             }

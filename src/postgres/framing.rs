@@ -15,8 +15,8 @@ const MAX_GROWTH: usize = 32;
 pub enum Frame {
     /// The server has switched to streaming.
     CopyBoth,
-    /// One pgoutput message.
-    Data(Bytes),
+    /// One pgoutput message, and the position of the WAL record behind it. That is zero for a description.
+    Data(Bytes, Lsn),
     Keepalive {
         sent: Lsn,
         wants_reply: bool,
@@ -73,7 +73,7 @@ pub fn split(input: &mut BytesMut) -> Result<Option<Frame>, Malformed> {
 fn copy_data(mut body: Bytes) -> Result<Frame, Malformed> {
     let (kind, position, _) = (body.try_get_u8()?, Lsn(body.try_get_u64()?), body.try_get_u64()?);
     match kind {
-        b'w' => Ok(body.try_get_u64().map(|_sent_at| Frame::Data(body))?),
+        b'w' => Ok(body.try_get_u64().map(|_sent_at| Frame::Data(body, position))?),
         b'k' => Ok(Frame::Keepalive { sent: position, wants_reply: body.try_get_u8()? != 0 }),
         _ => Err(Malformed("a message is neither WAL data nor a keepalive")),
     }
@@ -100,7 +100,7 @@ mod tests {
             let (mut input, mut found) = (BytesMut::new(), Vec::new());
             for bytes in payloads.iter().flat_map(|payload| data_frame(payload)).collect::<Vec<_>>().chunks(chunk) {
                 input.extend_from_slice(bytes);
-                while let Some(Frame::Data(payload)) = split(&mut input).unwrap() {
+                while let Some(Frame::Data(payload, _)) = split(&mut input).unwrap() {
                     found.push(payload.to_vec());
                 }
             }

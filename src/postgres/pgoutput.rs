@@ -1,4 +1,7 @@
-//! Decodes version 1 of pgoutput, in which a transaction arrives whole, after its commit.
+//! Decodes version 2 of pgoutput.
+//!
+//! A transaction arrives whole, after its commit. If streaming is on, one that outgrows `logical_decoding_work_mem`
+//! arrives in blocks while it runs, and its commit or abort follows.
 
 use bytes::Buf;
 
@@ -7,6 +10,9 @@ use crate::outbox::lsn::Lsn;
 
 /// Postgres counts microseconds from 2000, not 1970.
 pub const POSTGRES_EPOCH: i64 = 946_684_800_000_000;
+
+/// The id of a transaction or a subtransaction, without its epoch.
+pub type Xid = u32;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Change<'a> {
@@ -33,17 +39,45 @@ pub enum Change<'a> {
         prefix: &'a [u8],
         content: &'a [u8],
     },
+    /// Opens a block, whose messages need [`decode_in_block`].
+    StreamStart {
+        xid: Xid,
+    },
+    StreamStop,
+    StreamCommit {
+        xid: Xid,
+        commit: Lsn,
+        end: Lsn,
+        unix_micros: i64,
+    },
+    /// The two ids are equal if the whole transaction is rolled back.
+    StreamAbort {
+        xid: Xid,
+        subxid: Xid,
+    },
     /// An update, delete or truncation, or news of a type or an origin.
     Ignored,
 }
 
 pub fn decode(mut input: &[u8]) -> Result<Change<'_>, Malformed> {
-    let input = &mut input;
-    Ok(match input.try_get_u8()? {
-        b'B' => Change::Begin {
-            commit: Lsn(input.try_get_u64()?),
-            unix_micros: input.try_get_i64()?.saturating_add(POSTGRES_EPOCH),
-        },
+    let tag = input.try_get_u8()?;
+    change(tag, &mut input)
+}
+
+/// Within a block, a change also names the transaction or subtransaction that made it.
+pub fn decode_in_block(mut input: &[u8]) -> Result<(Option<Xid>, Change<'_>), Malformed> {
+    let tag = input.try_get_u8()?;
+    let xid = match tag {
+        b'R' | b'Y' | b'I' | b'U' | b'D' | b'T' | b'M' => Some(input.try_get_u32()?),
+        b'O' | b'E' => None,
+        _ => return Err(Malformed("a block of a streamed transaction does not end")),
+    };
+    Ok((xid, change(tag, &mut input)?))
+}
+
+fn change<'a>(tag: u8, input: &mut &'a [u8]) -> Result<Change<'a>, Malformed> {
+    Ok(match tag {
+        b'B' => Change::Begin { commit: Lsn(input.try_get_u64()?), unix_micros: unix_micros(input)? },
         b'C' => {
             take(input, 9)?; // flags, and the commit's own position
             Change::Commit { end: Lsn(input.try_get_u64()?) }
@@ -66,9 +100,30 @@ pub fn decode(mut input: &[u8]) -> Result<Change<'_>, Malformed> {
             prefix: terminated(input)?,
             content: sized(input)?,
         },
+        b'S' => {
+            let xid = input.try_get_u32()?;
+            take(input, 1)?; // whether this is the first block
+            Change::StreamStart { xid }
+        }
+        b'E' => Change::StreamStop,
+        b'c' => {
+            let xid = input.try_get_u32()?;
+            take(input, 1)?; // flags
+            Change::StreamCommit {
+                xid,
+                commit: Lsn(input.try_get_u64()?),
+                end: Lsn(input.try_get_u64()?),
+                unix_micros: unix_micros(input)?,
+            }
+        }
+        b'A' => Change::StreamAbort { xid: input.try_get_u32()?, subxid: input.try_get_u32()? },
         b'U' | b'D' | b'T' | b'Y' | b'O' => Change::Ignored,
         _ => return Err(Malformed("a change is of an unknown kind")),
     })
+}
+
+fn unix_micros(input: &mut &[u8]) -> Result<i64, Malformed> {
+    Ok(input.try_get_i64()?.saturating_add(POSTGRES_EPOCH))
 }
 
 fn counted<'a, T>(
@@ -131,6 +186,22 @@ mod tests {
         [&b"I\0\0\0\x07N"[..], &(values.len() as u16).to_be_bytes(), &encoded].concat()
     }
 
+    #[test]
+    fn the_messages_around_a_block_decode_whole_or_not_at_all() {
+        let commit = [&b"c\0\0\0\x09\0"[..], &[16, 24, 5].map(u64::to_be_bytes).concat()].concat();
+        let cases: [(&[u8], _); 4] = [
+            (b"S\0\0\0\x09\x01", Change::StreamStart { xid: 9 }),
+            (b"E", Change::StreamStop),
+            (b"A\0\0\0\x09\0\0\0\x0a", Change::StreamAbort { xid: 9, subxid: 10 }),
+            (&commit, Change::StreamCommit { xid: 9, commit: Lsn(16), end: Lsn(24), unix_micros: POSTGRES_EPOCH + 5 }),
+        ];
+        for (bytes, change) in cases {
+            assert_eq!(decode(bytes), Ok(change));
+            assert!((0..bytes.len()).all(|cut| decode(&bytes[..cut]).is_err()));
+            assert_eq!(decode_in_block(bytes).is_ok(), bytes == b"E");
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 
@@ -140,6 +211,13 @@ mod tests {
             let values = values.iter().map(Option::as_deref).collect();
             prop_assert_eq!(decode(&bytes), Ok(Change::Insert { oid: 7, values }));
             prop_assert!(decode(&bytes[..cut.index(bytes.len())]).is_err());
+        }
+
+        #[test]
+        fn an_insert_in_a_block_is_the_same_after_its_transaction_id(values: Vec<Option<Vec<u8>>>, xid: Xid) {
+            let plain = insert(&values);
+            let in_block = [&plain[..1], &xid.to_be_bytes(), &plain[1..]].concat();
+            prop_assert_eq!(decode_in_block(&in_block), Ok((Some(xid), decode(&plain).unwrap())));
         }
 
         #[test]
@@ -155,6 +233,10 @@ mod tests {
                     Ok(Change::Relation { .. }) => b"R",
                     Ok(Change::Insert { .. }) => b"I",
                     Ok(Change::Message { .. }) => b"M",
+                    Ok(Change::StreamStart { .. }) => b"S",
+                    Ok(Change::StreamStop) => b"E",
+                    Ok(Change::StreamCommit { .. }) => b"c",
+                    Ok(Change::StreamAbort { .. }) => b"A",
                     Ok(Change::Ignored) => b"UDTYO",
                     Err(_) => continue,
                 };

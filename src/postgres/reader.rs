@@ -1,20 +1,28 @@
 //! Reads a slot as a sequence of outbox messages and checkpoints.
+//!
+//! The events are the same whether or not Postgres streams a transaction before its commit: its changes are kept, and
+//! interpreted at the commit. Where that cannot be done, the slot is read again from the last checkpoint with streaming
+//! off. A checkpoint may lie inside a streamed transaction, since Postgres sends all of every one that commits after it.
+
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 
 use super::{
+    decoding::{self, Decoding},
     framing::{Frame, Malformed},
-    identifier,
     outbox::Outbox,
     pgoutput::{self, Change},
     relations::{self, Kinship, Relation, Relations},
     replication::Replication,
     server::Server,
     sql::Sql,
+    streamed::{Committed, Streamed, Unkeepable},
 };
 use crate::outbox::{
     cursor::Checkpoint,
+    delivery::Confirmable,
     failure::{Failure, Result},
     lsn::{Lsn, Position},
     message::Message,
@@ -22,6 +30,9 @@ use crate::outbox::{
     row::Origin,
     tableless::Tableless,
 };
+
+/// How often a reader that has turned streaming off asks whether to turn it on again.
+const STREAMING_CHECK_INTERVAL: Duration = Duration::from_secs(3);
 
 #[expect(clippy::large_enum_variant, reason = "most events are messages, and a box would cost each an allocation")]
 pub enum Event {
@@ -37,52 +48,103 @@ pub enum Event {
     NewTable,
 }
 
+/// What a task found or made.
+enum Outcome {
+    Relation(Relation, Kinship),
+    /// The transaction, unless some of its changes may have been rolled back.
+    Checked(Option<Committed>),
+    MayStream(bool),
+    Restarted(Replication),
+}
+
+/// Streaming is off until the slot no longer needs the WAL at `until`. Postgres decodes all that it needs at every
+/// start, so an earlier switch would spill the same large transaction once more.
+struct Fallback {
+    until: Lsn,
+    checked_at: Instant,
+}
+
 pub struct Reader<'a> {
-    pub replication: Replication,
+    /// `None` while a task replaces it.
+    replication: Option<Replication>,
     server: &'a Server,
     outbox: &'a Outbox,
+    decoding: Decoding,
     tableless: Option<Tableless>,
     relations: Relations<'a>,
-    /// Nothing is read while the catalogs are being asked about a relation.
-    lookup: Option<LocalBoxFuture<'a, Result<(Sql, Relation, Kinship)>>>,
-    /// For those questions. Most slots never have one.
+    /// Nothing is read while there is one.
+    task: Option<LocalBoxFuture<'a, Result<(Sql, Outcome)>>>,
+    /// For tasks. Most slots never have one.
     sql: Option<Sql>,
     /// The open transaction's commit position, its latest message and its commit time.
     transaction: Option<(Position, i64)>,
     count: u64,
     /// Comes before whatever is read next.
     pending: Option<Event>,
+    streamed: Streamed,
+    /// The rest of the open transaction, if it was streamed. It comes before any further frame.
+    committed: Option<Committed>,
+    fallback: Option<Fallback>,
+    /// Every transaction that committed before this has been handed over, and no other in full.
+    passed: Lsn,
+    /// The latest WAL record that Postgres has sent something of.
+    latest_record: Lsn,
+    /// The latest confirmation, which a new connection repeats.
+    confirmed: Option<Confirmable>,
 }
 
 impl<'a> Reader<'a> {
     /// Starts at `from`, or at the slot's own position if that is later. Reading does not move the slot.
     pub async fn start(
         server: &'a Server,
-        mut replication: Replication,
+        replication: Replication,
         slot: &str,
         outbox: &'a Outbox,
         from: Checkpoint,
     ) -> Result<Self> {
-        let definition = &outbox.definition;
-        // The replication grammar knows no backslash escapes, so a doubled quote is all it takes.
-        let publication = identifier(&definition.publication).replace('\'', "''");
-        let messages = if definition.message_prefix.is_some() { ", messages 'true'" } else { "" };
-        let options = format!("proto_version '1', publication_names '{publication}'{messages}");
-        replication
-            .start(&format!("START_REPLICATION SLOT {} LOGICAL {} ({options})", identifier(slot), from.lsn))
-            .await?;
-        let first_table = outbox.tables.first().filter(|_| definition.message_prefix.is_some());
+        Self::open(server, replication, Decoding::new(slot, &outbox.definition, false), outbox, from).await
+    }
+
+    /// The same, with large transactions streamed. That may take a new connection, which a temporary slot would not
+    /// survive, and the slot must not be beyond `from`.
+    pub async fn start_streaming(
+        server: &'a Server,
+        replication: Replication,
+        slot: &str,
+        outbox: &'a Outbox,
+        from: Checkpoint,
+    ) -> Result<Self> {
+        Self::open(server, replication, Decoding::new(slot, &outbox.definition, true), outbox, from).await
+    }
+
+    async fn open(
+        server: &'a Server,
+        mut replication: Replication,
+        decoding: Decoding,
+        outbox: &'a Outbox,
+        from: Checkpoint,
+    ) -> Result<Self> {
+        replication.start(&decoding.command(from.lsn)).await?;
+        let prefix = outbox.definition.message_prefix.as_deref();
+        let first_table = outbox.tables.first().filter(|_| prefix.is_some());
         Ok(Self {
-            replication,
+            replication: Some(replication),
             server,
             outbox,
+            decoding,
             tableless: first_table.map(|table| Tableless::new(&table.mapping)).transpose()?,
             relations: Relations::new(outbox),
-            lookup: None,
+            task: None,
             sql: None,
             transaction: None,
             count: from.count,
             pending: None,
+            streamed: Streamed::default(),
+            committed: None,
+            fallback: None,
+            passed: from.lsn,
+            latest_record: Lsn(0),
+            confirmed: None,
         })
     }
 
@@ -90,18 +152,41 @@ impl<'a> Reader<'a> {
         self.transaction.is_some()
     }
 
+    /// Queues a status update that confirms nothing.
+    pub fn ping(&mut self, wants_reply: bool) {
+        if let Some(replication) = &mut self.replication {
+            replication.ping(wants_reply);
+        }
+    }
+
+    pub fn confirm(&mut self, position: Confirmable) {
+        self.confirmed = Some(position);
+        if let Some(replication) = &mut self.replication {
+            replication.confirm(position);
+        }
+    }
+
+    pub async fn finish(self) -> Result<()> {
+        match self.replication {
+            Some(replication) => replication.finish().await,
+            None => Ok(()),
+        }
+    }
+
     /// Sends what is queued, and waits until [`Self::buffered`] may have more. Cancel-safe.
     pub async fn receive(&mut self) -> Result<()> {
-        let Some(lookup) = &mut self.lookup else { return self.replication.receive().await };
-        let found = lookup.await;
-        self.lookup = None;
-        let (sql, relation, kinship) = found?;
-        self.sql = Some(sql);
-        if matches!(kinship, Kinship::Matched { is_ready_to_join: true, .. }) {
-            self.pending = Some(Event::NewTable);
+        match &mut self.replication {
+            Some(replication) if self.task.is_none() => replication.receive().await,
+            _ => self.finish_task().await,
         }
-        self.relations.resolve(relation, kinship);
-        Ok(())
+    }
+
+    /// Does what cannot wait while nothing is read, and never returns if there is no such thing. Cancel-safe.
+    pub async fn attend(&mut self) -> Result<()> {
+        match &mut self.replication {
+            Some(replication) if replication.has_unsent() => replication.flush().await,
+            _ => self.finish_task().await,
+        }
     }
 
     /// The next event among the bytes already received.
@@ -109,18 +194,20 @@ impl<'a> Reader<'a> {
         if self.pending.is_some() {
             return Ok(self.pending.take());
         }
-        while self.lookup.is_none()
-            && let Some(frame) = self.replication.buffered()?
-        {
-            let event = match frame {
-                Frame::Data(data) => self.interpret(&data)?,
-                Frame::Keepalive { sent, wants_reply } => {
-                    Some(Event::Reached { checkpoint: self.at(sent), wants_reply })
+        self.check_fallback();
+        while self.task.is_none() {
+            let event = if let Some(committed) = &mut self.committed {
+                let end = committed.end;
+                match committed.changes.next() {
+                    Some(data) => self.interpret(pgoutput::decode_in_block(&data)?.1, &data)?,
+                    None => Some(self.commit(end)),
                 }
-                Frame::CopyBoth | Frame::Other(postgres_protocol::message::backend::Message::ParameterStatus(_)) => {
-                    None
-                }
-                Frame::Other(_) => return Err(Failure::outage("Postgres ended the replication stream")),
+            } else if let Some(replication) = &mut self.replication
+                && let Some(frame) = replication.buffered()?
+            {
+                self.read(frame)?
+            } else {
+                break;
             };
             if event.is_some() {
                 return Ok(event);
@@ -129,21 +216,75 @@ impl<'a> Reader<'a> {
         Ok(None)
     }
 
-    fn at(&self, lsn: Lsn) -> Checkpoint {
-        Checkpoint { lsn, count: self.count }
+    fn read(&mut self, frame: Frame) -> Result<Option<Event>> {
+        match frame {
+            Frame::Data(data, record) => {
+                self.latest_record = self.latest_record.max(record);
+                if !self.streamed.is_in_block() {
+                    return self.interpret(pgoutput::decode(&data)?, &data);
+                }
+                let prefix = self.outbox.definition.message_prefix.as_deref();
+                if let Some(reason) = self.streamed.keep(&data, prefix)? {
+                    self.fall_back(reason);
+                }
+                Ok(None)
+            }
+            Frame::Keepalive { sent, wants_reply } => {
+                Ok(Some(Event::Reached { checkpoint: self.reach(sent), wants_reply }))
+            }
+            Frame::CopyBoth | Frame::Other(postgres_protocol::message::backend::Message::ParameterStatus(_)) => {
+                Ok(None)
+            }
+            Frame::Other(_) => Err(Failure::outage("Postgres ended the replication stream")),
+        }
     }
 
-    fn interpret(&mut self, data: &Bytes) -> Result<Option<Event>> {
-        let message = match pgoutput::decode(data)? {
-            Change::Begin { commit, unix_micros } => {
-                self.transaction = Some((Position { commit, index: 0 }, unix_micros));
-                return Ok(Some(Event::Begin));
+    fn reach(&mut self, lsn: Lsn) -> Checkpoint {
+        if self.transaction.is_none() {
+            // A new connection first reports positions that an earlier one has passed.
+            self.passed = self.passed.max(lsn);
+        }
+        Checkpoint { lsn: self.passed, count: self.count }
+    }
+
+    fn begin(&mut self, commit: Lsn, unix_micros: i64) -> Event {
+        self.transaction = Some((Position { commit, index: 0 }, unix_micros));
+        Event::Begin
+    }
+
+    fn commit(&mut self, end: Lsn) -> Event {
+        self.transaction = None;
+        self.committed = None;
+        Event::Commit(self.reach(end))
+    }
+
+    fn interpret(&mut self, change: Change, data: &Bytes) -> Result<Option<Event>> {
+        let message = match change {
+            Change::Begin { commit, unix_micros } => return Ok(Some(self.begin(commit, unix_micros))),
+            Change::Commit { end } => return Ok(Some(self.commit(end))),
+            Change::StreamStart { .. } | Change::StreamCommit { .. } if self.transaction.is_some() => {
+                return Err(Malformed("one transaction comes inside another").into());
             }
-            Change::Commit { end } => {
-                self.transaction = None;
-                return Ok(Some(Event::Commit(self.at(end))));
+            Change::StreamStart { xid } => {
+                self.streamed.start_block(xid);
+                None
+            }
+            Change::StreamStop => return Err(Malformed("a block ends that has not begun").into()),
+            Change::StreamAbort { xid, subxid } => {
+                self.streamed.abort(xid, subxid);
+                None
+            }
+            Change::StreamCommit { xid, commit, end, unix_micros } => {
+                return Ok(match self.streamed.commit(xid, commit, end, unix_micros) {
+                    Ok(committed) => self.check(committed),
+                    Err(reason) => {
+                        self.fall_back(reason);
+                        None
+                    }
+                });
             }
             Change::Relation { oid, schema, name, columns } => {
+                self.streamed.note_description(oid, (schema, name, &columns));
                 let kind = |oid: u32| self.outbox.types.kind_of(oid);
                 let columns = columns.iter().map(|(name, oid)| Column { name: (*name).into(), kind: kind(*oid) });
                 self.describe(Relation { oid, schema: schema.into(), name: name.into(), columns: columns.collect() });
@@ -165,27 +306,112 @@ impl<'a> Reader<'a> {
             }
             Change::Ignored => None,
         };
-        Ok(message.map(|message| {
-            self.count += 1;
-            if let Some(Position { commit, index: 0 }) = message.position {
-                // A message outside any transaction is its own checkpoint.
-                self.pending = Some(Event::Reached { checkpoint: self.at(commit), wants_reply: false });
-            }
-            Event::Message(Message { sequence: self.count, ..message })
-        }))
+        let Some(message) = message else { return Ok(None) };
+        self.count += 1;
+        if let Some(Position { commit, index: 0 }) = message.position {
+            // A message outside any transaction is its own checkpoint.
+            self.pending = Some(Event::Reached { checkpoint: self.reach(commit), wants_reply: false });
+        }
+        Ok(Some(Event::Message(Message { sequence: self.count, ..message })))
     }
 
     fn describe(&mut self, relation: Relation) {
         let Some(relation) = self.relations.describe(relation) else { return };
-        let (server, outbox, sql) = (self.server, self.outbox, self.sql.take());
-        self.lookup = Some(Box::pin(async move {
+        let (server, outbox) = (self.server, self.outbox);
+        self.start_task(async move |sql| {
+            let kinship = relations::look_up(server, sql, outbox, &relation).await?;
+            Ok(Outcome::Relation(relation, kinship))
+        });
+    }
+
+    /// Postgres does not report the rollback of a savepoint whose changes it had spilled before it streamed them.
+    fn check(&mut self, committed: Committed) -> Option<Event> {
+        if committed.changes.as_slice().is_empty() {
+            return Some(Event::Reached { checkpoint: self.reach(committed.end), wants_reply: false });
+        }
+        if committed.subxids.is_empty() {
+            return Some(self.release(committed));
+        }
+        self.start_task(async move |sql| {
+            let is_intact = decoding::none_rolled_back(sql, &committed.subxids).await?;
+            Ok(Outcome::Checked(is_intact.then_some(committed)))
+        });
+        None
+    }
+
+    fn release(&mut self, committed: Committed) -> Event {
+        let event = self.begin(committed.commit, committed.unix_micros);
+        self.committed = Some(committed);
+        event
+    }
+
+    fn fall_back(&mut self, reason: Unkeepable) {
+        tracing::info!("reading the slot with streaming off for a while, because a large transaction {reason}");
+        self.fallback = Some(Fallback { until: self.latest_record, checked_at: Instant::now() });
+        self.restart(false);
+    }
+
+    fn check_fallback(&mut self) {
+        let Some(fallback) = &mut self.fallback else { return };
+        if self.task.is_some() || self.transaction.is_some() || fallback.checked_at.elapsed() < STREAMING_CHECK_INTERVAL
+        {
+            return;
+        }
+        fallback.checked_at = Instant::now();
+        let (decoding, until) = (self.decoding.clone(), fallback.until);
+        self.start_task(async move |sql| Ok(Outcome::MayStream(decoding.restarts_after(sql, until).await?)));
+    }
+
+    fn restart(&mut self, is_streaming: bool) {
+        debug_assert!(self.transaction.is_none(), "its messages would be numbered twice");
+        self.streamed = Streamed::default();
+        self.decoding.is_streaming = is_streaming;
+        let (server, decoding, from) = (self.server, self.decoding.clone(), self.passed);
+        let old = self.replication.take();
+        self.start_task(async move |sql| Ok(Outcome::Restarted(decoding.restart(server, sql, old, from).await?)));
+    }
+
+    fn start_task(&mut self, work: impl AsyncFnOnce(&Sql) -> Result<Outcome> + 'a) {
+        let (server, sql) = (self.server, self.sql.take());
+        self.task = Some(Box::pin(async move {
             let sql = match sql {
                 Some(sql) => sql,
                 None => server.sql().await?,
             };
-            let kinship = relations::look_up(server, &sql, outbox, &relation).await?;
-            Ok((sql, relation, kinship))
+            let outcome = work(&sql).await?;
+            Ok((sql, outcome))
         }));
+    }
+
+    async fn finish_task(&mut self) -> Result<()> {
+        let Some(task) = &mut self.task else { return std::future::pending().await };
+        let result = task.await;
+        self.task = None;
+        let (sql, outcome) = result?;
+        self.sql = Some(sql);
+        match outcome {
+            Outcome::Relation(relation, kinship) => {
+                if matches!(kinship, Kinship::Matched { is_ready_to_join: true, .. }) {
+                    self.pending = Some(Event::NewTable);
+                }
+                self.relations.resolve(relation, kinship);
+            }
+            Outcome::Checked(Some(committed)) => self.pending = Some(self.release(committed)),
+            Outcome::Checked(None) => self.fall_back(Unkeepable::UnreportedRollback),
+            Outcome::MayStream(false) => {}
+            Outcome::MayStream(true) => {
+                tracing::info!("reading the slot with streaming on again");
+                self.fallback = None;
+                self.restart(true);
+            }
+            Outcome::Restarted(replication) => {
+                self.replication = Some(replication);
+                if let Some(position) = self.confirmed {
+                    self.confirm(position);
+                }
+            }
+        }
+        Ok(())
     }
 
     fn emitted(&mut self, transactional: bool, lsn: Lsn, prefix: &[u8], content: &[u8]) -> Result<Option<Message>> {

@@ -92,7 +92,7 @@ fn a_spilled_transaction_delivers_exactly_what_survived_its_savepoints() {
         .pg
         .run(&format!("BEGIN; {kept}; SAVEPOINT s; {undone}; ROLLBACK TO s; SAVEPOINT t; {after}; RELEASE t; COMMIT"));
     scene.expect_once((1..=2_000).chain(6_001..=7_000));
-    scene.pg.wait_until("(SELECT spill_count > 0 FROM pg_stat_replication_slots)");
+    scene.pg.wait_until("(SELECT stream_count > 0 FROM pg_stat_replication_slots)");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The real binary against real servers. `scripts/test` puts the servers' programs on PATH.
 
 mod broker;
+mod bulk;
 mod chaos;
 mod connections;
 mod cursor;

@@ -71,7 +71,7 @@ impl<'a> Wal<'a> {
         let mut status = tokio::time::interval(STATUS_INTERVAL);
         status.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(Self {
-            reader: Some(Reader::start(server, replication, slot, outbox, from).await?),
+            reader: Some(Reader::start_streaming(server, replication, slot, outbox, from).await?),
             status,
             heard_at: Instant::now(),
             has_reached_end: settings.end.is_some_and(|end| from.lsn >= end),
@@ -118,7 +118,7 @@ impl Source for Wal<'_> {
                 }
                 Some(Event::Reached { checkpoint, wants_reply }) => {
                     if wants_reply {
-                        reader.replication.ping(false);
+                        reader.ping(false);
                     }
                     self.has_reached_end = is_end(checkpoint) && !reader.in_transaction();
                     SourceEvent::Reached(checkpoint)
@@ -140,8 +140,7 @@ impl Source for Wal<'_> {
         let exchange = async {
             match is_reading {
                 true => reader.receive().await,
-                false if reader.replication.has_unsent() => reader.replication.flush().await,
-                false => std::future::pending().await,
+                false => reader.attend().await,
             }
         };
         tokio::select! {
@@ -152,13 +151,13 @@ impl Source for Wal<'_> {
                 return result;
             }
         }
-        reader.replication.ping(self.heard_at.elapsed() > STATUS_INTERVAL / 2 && is_reading);
+        reader.ping(self.heard_at.elapsed() > STATUS_INTERVAL / 2 && is_reading);
         self.check_silence()
     }
 
     fn confirm(&mut self, position: Confirmable) {
         if let Some(reader) = &mut self.reader {
-            reader.replication.confirm(position);
+            reader.confirm(position);
         }
     }
 
@@ -167,7 +166,7 @@ impl Source for Wal<'_> {
     async fn close(&mut self, position: Confirmable) -> Result<()> {
         let Settings { server, slot, .. } = self.settings;
         if let Some(reader) = self.reader.take() {
-            net::within(net::RESPONSE_TIMEOUT, reader.replication.finish()).await?;
+            net::within(net::RESPONSE_TIMEOUT, reader.finish()).await?;
         }
         let (sql, lsn) = (server.sql().await?, position.checkpoint().lsn);
         if Slot::find(&sql, slot).await?.ok_or_else(|| continuity::lost(slot))?.usable()? < lsn {
