@@ -114,3 +114,30 @@ pub fn is_local(host: &str) -> bool {
         || host == "localhost"
         || host.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback())
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::TcpListener,
+    };
+
+    use super::*;
+
+    /// A sender waits for a timer whenever the window is open by less than a segment.
+    #[tokio::test]
+    async fn the_small_loopback_window_holds_several_of_the_senders_segments() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let mut receiver = connect_to(address, Keepalive::default(), Input::SmallWrites).await.unwrap();
+        let (mut sender, _) = listener.accept().await.unwrap();
+        // The kernel adjusts both sizes as data flows.
+        let (sent, mut received) = (vec![1; 4 << 20], vec![0; 4 << 20]);
+        tokio::try_join!(sender.write_all(&sent), receiver.read_exact(&mut received)).unwrap();
+        // Linux reports twice the buffer, to allow for its own overhead.
+        let window = SockRef::from(&receiver).recv_buffer_size().unwrap() / 2;
+        let segment = SockRef::from(&sender).tcp_mss().unwrap() as usize;
+        assert_eq!(window, LOCAL_BUFFER_BYTES as usize);
+        assert!(window >= 3 * segment, "a window of {window} bytes for segments of {segment}");
+    }
+}
