@@ -295,3 +295,68 @@ tests:
           - exp_labels: {severity: warning, slot: orders}
             exp_annotations:
               summary: orders retains 20GiB of WAL. Check the database's free disk.
+
+  - name: a burst of one aggregate is quiet, and a slowdown that lasts is not
+    interval: 1m
+    input_series:
+      - series: outbox_cdc_slowed_by_aggregate_order{slot="orders", instance="a"}
+        values: 1x9 0x4 1x25
+      - series: outbox_cdc_slowed_by_aggregate_order{slot="orders", instance="b"}
+        values: 0x40
+    alert_rule_test:
+      - alertname: OutboxSlowedByAggregateOrder
+        eval_time: 9m
+        exp_alerts: []
+      - alertname: OutboxSlowedByAggregateOrder
+        eval_time: 29m
+        exp_alerts: []
+      - alertname: OutboxSlowedByAggregateOrder
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, slot: orders}
+            exp_annotations:
+              summary: orders is falling behind to keep each aggregate in order. Run outbox-cdc status.
+
+  - name: a standby's restart is quiet, and confirms that stay withheld are not
+    interval: 1m
+    input_series:
+      - series: outbox_cdc_confirms_withheld{slot="orders", instance="a"}
+        values: 1x2 0x6 1x30
+      - series: outbox_cdc_confirms_withheld{slot="orders", instance="b"}
+        values: 0x40
+    alert_rule_test:
+      - alertname: OutboxConfirmsWithheld
+        eval_time: 2m
+        exp_alerts: []
+      - alertname: OutboxConfirmsWithheld
+        eval_time: 14m
+        exp_alerts: []
+      - alertname: OutboxConfirmsWithheld
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, slot: orders}
+            exp_annotations:
+              summary: >-
+                orders keeps its WAL, because synchronous_standby_names matches the relay.
+                List the standbys there by name.
+
+  - name: a tenant in the middle of its migration is quiet, and tables that keep waiting are not
+    interval: 1m
+    input_series:
+      - series: outbox_cdc_waiting_tables{slot="orders", instance="a"}
+        values: 1x1 0x7 2x30
+      - series: outbox_cdc_waiting_tables{slot="orders", instance="b"}
+        values: 0x40
+    alert_rule_test:
+      - alertname: OutboxTablesWaiting
+        eval_time: 1m
+        exp_alerts: []
+      - alertname: OutboxTablesWaiting
+        eval_time: 14m
+        exp_alerts: []
+      - alertname: OutboxTablesWaiting
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, slot: orders}
+            exp_annotations:
+              summary: "New tables of orders are not being relayed: 2. Run outbox-cdc status."

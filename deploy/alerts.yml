@@ -71,6 +71,35 @@ groups:
         annotations:
           summary: "Held messages on {{ $labels.slot }} are out of attempts: {{ $value }}. Run outbox-cdc held list."
 
+      # Delivery goes on, and one burst ends by itself, so only a slowdown that lasts is worth a look.
+      - alert: OutboxSlowedByAggregateOrder
+        expr: max by (slot) (outbox_cdc_slowed_by_aggregate_order) == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.slot }} is falling behind to keep each aggregate in order. Run outbox-cdc status."
+
+      # Messages still flow, so no other alert fires until the WAL has piled up.
+      - alert: OutboxConfirmsWithheld
+        expr: max by (slot) (outbox_cdc_confirms_withheld) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.slot }} keeps its WAL, because synchronous_standby_names matches the relay.
+            List the standbys there by name.
+
+      # The rows of such a table are not in the relay, so OutboxOldestMessageTooOld does not see them.
+      - alert: OutboxTablesWaiting
+        expr: max by (slot) (outbox_cdc_waiting_tables) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "New tables of {{ $labels.slot }} are not being relayed: {{ $value }}. Run outbox-cdc status."
+
       # The share of max_slot_wal_keep_size in use. Without a limit the room is +Inf and the share is 0.
       - alert: OutboxSlotNearInvalidation
         expr: |

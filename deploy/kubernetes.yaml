@@ -48,7 +48,7 @@ spec:
               app.kubernetes.io/name: outbox-cdc
       containers:
         - name: relay
-          image: outbox-cdc:0.1.0
+          image: outbox-cdc:0.2.0
           env:
             - name: OUTBOX_CDC_SLOT
               value: orders_outbox
