@@ -66,6 +66,8 @@ CREATE TABLE outbox_cdc.held_messages (
     held_at         timestamptz NOT NULL DEFAULT now(),
     next_attempt_at timestamptz,
     closed_at       timestamptz,
+    -- The size of a body that is in held_parts.
+    parted_size     bigint,
     attempts        integer     NOT NULL,
     -- Counts an operator's changes, so that the verdict on an older version is not recorded.
     revision        integer     NOT NULL DEFAULT 0,
@@ -86,17 +88,28 @@ CREATE TABLE outbox_cdc.held_messages (
     row_id          text,
     row_created     text,
     last_error      text,
-    -- Destination, properties and headers, as JSON in UTF-8 whatever the database's encoding is.
+    -- Destination, properties and headers, as JSON in UTF-8 whatever the database's encoding is. It leaves out what
+    -- the columns above have.
     envelope        bytea       NOT NULL,
     body            bytea       NOT NULL
 );
+-- This table can grow a thousandfold between two of Postgres's statistics. So no two of these conditions are spelled
+-- alike, and a statement chooses its index by the one that it repeats.
 CREATE INDEX held_messages_by_key ON outbox_cdc.held_messages (ordering_key, seq)
-    WHERE closed_at IS NULL AND ordering_key IS NOT NULL;
-CREATE INDEX held_messages_due ON outbox_cdc.held_messages (slot, next_attempt_at, seq)
-    WHERE state IN ('waiting', 'scheduled');
-CREATE INDEX held_messages_open ON outbox_cdc.held_messages (slot, blocking) WHERE closed_at IS NULL;
+    WHERE state NOT IN ('released', 'discarded') AND ordering_key IS NOT NULL;
+CREATE INDEX held_messages_waiting ON outbox_cdc.held_messages (slot, next_attempt_at, seq) WHERE state = 'waiting';
+CREATE INDEX held_messages_scheduled ON outbox_cdc.held_messages (slot, next_attempt_at, seq) WHERE state = 'scheduled';
+CREATE INDEX held_messages_open ON outbox_cdc.held_messages (slot, blocking, state) WHERE closed_at IS NULL;
 CREATE INDEX held_messages_by_id ON outbox_cdc.held_messages USING hash (id);
 CREATE INDEX held_messages_closed ON outbox_cdc.held_messages (closed_at) WHERE closed_at IS NOT NULL;
+
+-- The large bodies of held messages.
+CREATE TABLE outbox_cdc.held_parts (
+    seq   bigint  NOT NULL REFERENCES outbox_cdc.held_messages ON DELETE CASCADE,
+    part  integer NOT NULL,
+    bytes bytea   NOT NULL,
+    PRIMARY KEY (seq, part)
+);
 
 -- Event types whose messages are set aside, by `held add --event-type`.
 CREATE TABLE outbox_cdc.paused_types (
@@ -128,7 +141,9 @@ DO $$ DECLARE writer text; added text; BEGIN
         FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
         WHERE oid = 'outbox_cdc.slots'::regclass AND privilege_type = 'UPDATE'
     LOOP
-        FOREACH added IN ARRAY '{tables, receipts, row_lists, held_messages, paused_types, unmarked, leases}'::text[] LOOP
+        FOREACH added IN ARRAY
+            '{tables, receipts, row_lists, held_messages, held_parts, paused_types, unmarked, leases}'::text[]
+        LOOP
             EXECUTE format('GRANT SELECT, INSERT, UPDATE, DELETE ON outbox_cdc.%I TO %s', added, writer);
         END LOOP;
     END LOOP;

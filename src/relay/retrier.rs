@@ -26,13 +26,8 @@ use crate::{
 /// Ends when the round is stopped, or once `finish` is cancelled and what was due by then has been tried.
 pub async fn run(round: &Round<'_>, record: &Record, has_any: bool, finish: &CancellationToken) -> Result<()> {
     // Most relays never hold a message, and need no connections for it.
-    if !has_any {
-        tokio::select! {
-            biased;
-            () = round.holds_stored.notified() => {}
-            () = round.stop.cancelled() => return Ok(()),
-            () = finish.cancelled() => return Ok(()),
-        }
+    if !has_any && !wait_for_first(round, finish).await {
+        return Ok(());
     }
     let sql = round.server.sql().await?;
     let held = Held { sql: &sql, slot: &record.slot };
@@ -48,6 +43,21 @@ pub async fn run(round: &Round<'_>, record: &Record, has_any: bool, finish: &Can
         }
     }
     Ok(())
+}
+
+/// Returns whether a message was stored before the round ended. A replay stores those that are scheduled, and they show
+/// only in the counts.
+async fn wait_for_first(round: &Round<'_>, finish: &CancellationToken) -> bool {
+    while round.progress.snapshot().held.total() == 0 {
+        tokio::select! {
+            biased;
+            () = round.holds_stored.notified() => break,
+            () = round.stop.cancelled() => return false,
+            () = finish.cancelled() => return false,
+            () = tokio::time::sleep(POLL) => {}
+        }
+    }
+    true
 }
 
 async fn send(round: &Round<'_>, record: &Record, mut source: Batched<'_>) -> Result<()> {

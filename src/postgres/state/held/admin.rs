@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use super::{Held, ROW_COLUMNS, envelope, message, row_key};
+use super::{BODY_SIZE, Held, MESSAGE_COLUMNS, ROW_COLUMNS, message, names, pack, row_key};
 use crate::{
     outbox::{failure::Result, message::Message},
     postgres::{
@@ -11,7 +11,7 @@ use crate::{
     },
 };
 
-const PAGE_ROWS: u32 = 2_000;
+const PAGE_ROWS: usize = 2_000;
 
 /// Which held messages a command is about. An empty filter matches all.
 #[derive(Clone, Debug, Default)]
@@ -36,7 +36,7 @@ pub struct Listed {
     pub last_error: Option<String>,
     pub held_at: SystemTime,
     pub next_attempt_at: Option<SystemTime>,
-    pub size: i32,
+    pub size: i64,
     /// Has its body only if that was asked for.
     pub message: Message,
 }
@@ -74,31 +74,54 @@ impl Held<'_> {
     /// How many messages match, and the newest one's number.
     pub async fn count(&self, filter: &Filter) -> Result<(i64, Option<i64>)> {
         let query = format!("SELECT count(*), max(seq) FROM outbox_cdc.held_messages WHERE {}", self.condition(filter));
-        let row = self.sql.row(&query, &[]).await?;
+        let row = self.sql.patiently("BEGIN", self.sql.row(&query, &[])).await?;
         Ok((row.try_get(0)?, row.try_get(1)?))
+    }
+
+    /// An id that matching messages of several tables have, and those tables.
+    pub async fn shared_id(&self, filter: &Filter) -> Result<Option<(String, Vec<String>)>> {
+        let query = format!(
+            "SELECT id, array_agg(DISTINCT table_name) FROM outbox_cdc.held_messages
+             WHERE {} AND table_name IS NOT NULL GROUP BY id HAVING count(DISTINCT table_name) > 1 LIMIT 1",
+            self.condition(filter)
+        );
+        let Some(row) = self.sql.optional_row(&query, &[]).await? else { return Ok(None) };
+        Ok(Some((row.try_get(0)?, row.try_get(1)?)))
     }
 
     pub async fn list(&self, filter: &Filter, limit: u32, with_bodies: bool) -> Result<Vec<Listed>> {
         let query = format!(
             "SELECT state, attempts, last_error, held_at,
                     CASE WHEN state IN ('waiting', 'scheduled') THEN next_attempt_at END,
-                    length(body), envelope, CASE WHEN $1 THEN body ELSE '' END body, {ROW_COLUMNS}
+                    {BODY_SIZE}, CASE WHEN $1 THEN body END body, {MESSAGE_COLUMNS}, {ROW_COLUMNS}
              FROM outbox_cdc.held_messages WHERE {} ORDER BY seq LIMIT {limit}",
             self.condition(filter)
         );
-        let rows = self.sql.rows(&query, &[&with_bodies]).await?;
-        let listed = rows.iter().map(|row| {
-            Ok(Listed {
-                state: row.try_get(0)?,
-                attempts: row.try_get(1)?,
-                last_error: row.try_get(2)?,
-                held_at: row.try_get(3)?,
-                next_attempt_at: row.try_get(4)?,
-                size: row.try_get(5)?,
-                message: message(row)?,
-            })
-        });
-        listed.collect()
+        let read = async {
+            let mut listed = Vec::new();
+            for row in self.sql.rows(&query, &[&with_bodies]).await? {
+                listed.push(Listed {
+                    state: row.try_get(0)?,
+                    attempts: row.try_get(1)?,
+                    last_error: row.try_get(2)?,
+                    held_at: row.try_get(3)?,
+                    next_attempt_at: row.try_get(4)?,
+                    size: row.try_get(5)?,
+                    message: if with_bodies { self.whole_message(&row).await? } else { message(&row)? },
+                });
+            }
+            Ok(listed)
+        };
+        self.sql.patiently("BEGIN ISOLATION LEVEL REPEATABLE READ", read).await
+    }
+
+    /// The numbers of the matching messages, so that the table is searched once however many pages they make.
+    async fn numbers(&self, filter: &Filter) -> Result<Vec<i64>> {
+        let query = format!(
+            "SELECT ARRAY(SELECT seq FROM outbox_cdc.held_messages WHERE {} ORDER BY seq)",
+            self.condition(filter)
+        );
+        self.sql.value(&query, &[]).await
     }
 
     /// Rewrites the matching messages, a page at a time. Call it within [`Self::begin_durably`], as those below.
@@ -108,77 +131,73 @@ impl Held<'_> {
         body: Option<&[u8]>,
         edit: impl Fn(&mut Message) -> Result<()>,
     ) -> Result<()> {
-        let page = format!(
-            "SELECT seq, envelope, ''::bytea body, {ROW_COLUMNS} FROM outbox_cdc.held_messages
-             WHERE {} AND seq > $1 ORDER BY seq LIMIT {PAGE_ROWS}",
-            self.condition(filter)
-        );
+        let read = format!("SELECT {MESSAGE_COLUMNS}, {ROW_COLUMNS} FROM outbox_cdc.held_messages WHERE seq = ANY($1)");
         let update = "UPDATE outbox_cdc.held_messages h
-                      SET envelope = c.envelope, body = coalesce($3, body), revision = revision + 1
+                      SET envelope = c.envelope, body = coalesce($3, body), revision = revision + 1,
+                          parted_size = CASE WHEN $3 IS NULL THEN parted_size END
                       FROM unnest($1, $2) c(seq, envelope) WHERE h.seq = ANY($1) AND h.seq = c.seq";
-        let mut after = 0i64;
-        loop {
+        for page in self.numbers(filter).await?.chunks(PAGE_ROWS) {
             let (mut seqs, mut envelopes) = (Vec::<i64>::new(), Vec::new());
-            for row in self.sql.rows(&page, &[&after]).await? {
+            for row in self.sql.rows(&read, &[&page.to_vec()]).await? {
                 let mut message = message(&row)?;
                 edit(&mut message)?;
-                seqs.push(row.try_get(0)?);
-                envelopes.push(envelope(&message)?);
+                seqs.push(row.try_get("seq")?);
+                envelopes.push(pack(&message, &names(&row)?)?);
             }
-            let Some(last) = seqs.last() else { return Ok(()) };
-            after = *last;
             self.sql.execute(update, &[&seqs, &envelopes, &body]).await?;
+            if body.is_some() {
+                self.sql.execute("DELETE FROM outbox_cdc.held_parts WHERE seq = ANY($1)", &[&seqs]).await?;
+            }
         }
+        Ok(())
     }
 
     /// Makes the messages due now, with a fresh count of attempts. Those behind another keep their place.
     pub async fn retry(&self, filter: &Filter) -> Result<u64> {
-        let (matching, _) = self.count(filter).await?;
         // One that is queued and was never tried has nothing to reset, and there may be millions of those.
-        let statement = format!(
-            "WITH due AS (
-                 UPDATE outbox_cdc.held_messages SET attempts = 0, revision = revision + 1, next_attempt_at = now(),
-                        state = CASE WHEN state = 'queued' OR state = 'paused' AND ordering_key IS NOT NULL
-                                     THEN 'queued' ELSE 'waiting' END
-                 WHERE {} AND (state <> 'queued' OR attempts > 0) RETURNING ordering_key, state)
-             SELECT DISTINCT ordering_key FROM due WHERE state = 'queued'",
-            self.condition(filter)
-        );
-        self.promote(self.sql.values(&statement, &[]).await?).await?;
-        Ok(matching as u64)
+        let statement = "
+            UPDATE outbox_cdc.held_messages SET attempts = 0, revision = revision + 1, next_attempt_at = now(),
+                   state = CASE WHEN state = 'queued' OR state = 'paused' AND ordering_key IS NOT NULL
+                                THEN 'queued' ELSE 'waiting' END
+            WHERE seq = ANY($1) AND (state <> 'queued' OR attempts > 0) RETURNING ordering_key";
+        let numbers = self.numbers(filter).await?;
+        for page in numbers.chunks(PAGE_ROWS) {
+            let keys: Vec<Option<i64>> = self.sql.values(statement, &[&page.to_vec()]).await?;
+            self.promote(keys.into_iter().flatten().collect()).await?;
+        }
+        Ok(numbers.len() as u64)
     }
 
     pub async fn discard(&self, filter: &Filter) -> Result<u64> {
         let statement = format!(
-            "UPDATE outbox_cdc.held_messages SET state = 'discarded', closed_at = now()
-             WHERE seq = ANY(ARRAY(SELECT seq FROM outbox_cdc.held_messages
-                                   WHERE {} AND seq > $1 ORDER BY seq LIMIT {PAGE_ROWS}))
-             RETURNING seq, ordering_key, {ROW_COLUMNS}",
-            self.condition(filter)
+            "WITH discarded AS (
+                 UPDATE outbox_cdc.held_messages SET state = 'discarded', closed_at = now()
+                 WHERE seq = ANY($1) RETURNING slot, ordering_key, {ROW_COLUMNS}),
+             -- A poller would find the rows again unless it marks them.
+             noted AS (
+                 INSERT INTO outbox_cdc.unmarked (slot, table_name, ids)
+                 SELECT slot, table_name, array_agg(row_id) FROM discarded JOIN outbox_cdc.slots USING (slot)
+                 WHERE table_name IS NOT NULL AND definition->>'source' = 'poll' GROUP BY slot, table_name)
+             SELECT * FROM discarded"
         );
-        let (mut after, mut total) = (0i64, 0);
-        loop {
-            let rows = self.sql.rows(&statement, &[&after]).await?;
-            if rows.is_empty() {
-                return Ok(total);
-            }
+        let numbers = self.numbers(filter).await?;
+        for page in numbers.chunks(PAGE_ROWS) {
             let (mut keys, mut row_keys) = (Vec::new(), Vec::new());
-            for row in &rows {
-                after = after.max(row.try_get(0)?);
-                keys.extend(row.try_get::<_, Option<i64>>(1)?);
-                row_keys.extend(row_key(row)?);
+            for row in self.sql.rows(&statement, &[&page.to_vec()]).await? {
+                keys.extend(row.try_get::<_, Option<i64>>("ordering_key")?);
+                row_keys.extend(row_key(&row)?);
             }
             receipts::write(self.sql, self.slot, row_keys.iter().map(|row| (row, Fate::Discarded))).await?;
             self.promote(keys).await?;
-            total += rows.len() as u64;
         }
+        Ok(numbers.len() as u64)
     }
 
     /// Sets aside every message of the type from now on.
     pub async fn pause(&self, event_type: &str) -> Result<()> {
         let statement = "INSERT INTO outbox_cdc.paused_types VALUES ($1, $2) ON CONFLICT DO NOTHING";
         self.sql.execute(statement, &[&&**self.slot, &event_type]).await?;
-        let statement = "UPDATE outbox_cdc.held_messages SET state = 'paused'
+        let statement = "UPDATE outbox_cdc.held_messages SET state = 'paused', revision = revision + 1
                          WHERE slot = $1 AND event_type = $2 AND state IN ('queued', 'waiting', 'failed')";
         self.sql.execute(statement, &[&&**self.slot, &event_type]).await?;
         Ok(())

@@ -9,14 +9,17 @@
 
 mod admin;
 mod due;
+mod envelope;
+mod parts;
 mod store;
 
-use bytes::Bytes;
 use tokio_postgres::Row;
 
 pub use self::admin::{Filter, Listed};
+use self::envelope::Names;
 use crate::{
     outbox::{
+        Text,
         failure::{Failure, Result},
         message::{Message, OrderingKey},
         receipt::{IdKind, RowKey},
@@ -30,6 +33,11 @@ use crate::{
 
 /// The columns that [`row_key`] reads.
 const ROW_COLUMNS: &str = "table_name, coalesce(row_id, id) row_id, row_created, row_checksum";
+/// The other columns that [`message`] reads, and those that find its body.
+const MESSAGE_COLUMNS: &str = "seq, id, event_type, aggregate_type, aggregate_id, envelope, parted_size";
+const BODY_SIZE: &str = "coalesce(parted_size, length(body))";
+/// The same as `closed_at IS NULL`, for a statement that must not go by the index of all open messages.
+const IS_OPEN: &str = "state NOT IN ('released', 'discarded')";
 
 #[derive(Clone, Copy)]
 pub struct Held<'a> {
@@ -51,10 +59,34 @@ impl Counts {
     }
 }
 
-/// The row has columns of its own.
-fn envelope(message: &Message) -> Result<Vec<u8>> {
-    serde_json::to_vec(&Message { row: None, ..message.clone() })
+/// A condition for the open messages of one aggregate of the slot `$1`, to be read `ORDER BY ordering_key, seq`. With
+/// `=`, Postgres would take that for the order of the primary key, and might read the whole table for each aggregate.
+fn in_aggregate(key: &str) -> String {
+    format!("ordering_key BETWEEN {key} AND {key} AND {IS_OPEN} AND slot = $1")
+}
+
+/// The number of the message whose turn it is in an aggregate. Under `hold-message` a failed one steps aside.
+fn first_in_aggregate(key: &str) -> String {
+    format!(
+        "(SELECT seq FROM outbox_cdc.held_messages WHERE {} AND (blocking OR state <> 'failed')
+          ORDER BY ordering_key, seq LIMIT 1)",
+        in_aggregate(key)
+    )
+}
+
+fn pack(message: &Message, names: &Names) -> Result<Vec<u8>> {
+    envelope::pack(message, names)
         .map_err(|error| Failure::operator(format!("cannot store {message}: {error}"), "report this as a bug"))
+}
+
+fn names(row: &Row) -> Result<Names> {
+    let text = |column: &str| Result::Ok(row.try_get::<_, Option<&str>>(column)?.map(Text::from));
+    Ok(Names {
+        id: text("id")?.unwrap_or_default(),
+        event_type: text("event_type")?,
+        aggregate_type: text("aggregate_type")?,
+        aggregate_id: text("aggregate_id")?,
+    })
 }
 
 fn row_key(row: &Row) -> Result<Option<RowKey>> {
@@ -69,11 +101,17 @@ fn row_key(row: &Row) -> Result<Option<RowKey>> {
     }))
 }
 
+/// Without its body.
 fn message(row: &Row) -> Result<Message> {
-    let unreadable =
-        |_| Failure::operator("a held message's envelope is unreadable", "discard it with `outbox-cdc held discard`");
-    let stored: Message = serde_json::from_slice(row.try_get("envelope")?).map_err(unreadable)?;
-    Ok(Message { body: Bytes::copy_from_slice(row.try_get("body")?), row: row_key(row)?, ..stored })
+    let names = names(row)?;
+    let Some(stored) = envelope::unpack(row.try_get("envelope")?, &names) else {
+        let cause = format!("the envelope of the held message {} is unreadable", names.id);
+        let seq: i64 = row.try_get("seq")?;
+        let remedy =
+            format!("restore the row with seq = {seq} of outbox_cdc.held_messages from a backup, or delete it");
+        return Err(Failure::operator(cause, remedy));
+    };
+    Ok(Message { row: row_key(row)?, ..stored })
 }
 
 impl Held<'_> {
@@ -88,31 +126,30 @@ impl Held<'_> {
         format!("{}; SET LOCAL synchronous_commit = on", self.begin())
     }
 
-    /// Lets the first open message of each aggregate take its turn. Under `hold-message` a failed one steps aside.
+    /// Lets the first open message of each aggregate take its turn.
     async fn promote(&self, mut keys: Vec<OrderingKey>) -> Result<()> {
+        if keys.is_empty() {
+            return Ok(());
+        }
         keys.sort_unstable();
         keys.dedup();
-        let statement = "
-            UPDATE outbox_cdc.held_messages SET state = 'waiting', next_attempt_at = coalesce(next_attempt_at, now())
-            WHERE state = 'queued' AND seq = ANY(ARRAY(
-                SELECT (SELECT seq FROM outbox_cdc.held_messages
-                        WHERE ordering_key = key AND closed_at IS NULL AND slot || '' = $1 AND (blocking OR state <> 'failed')
-                        ORDER BY seq LIMIT 1)
-                FROM unnest($2) key))";
-        if !keys.is_empty() {
-            self.sql.execute(statement, &[&&**self.slot, &keys]).await?;
-        }
+        let statement = format!(
+            "UPDATE outbox_cdc.held_messages SET state = 'waiting', next_attempt_at = coalesce(next_attempt_at, now())
+             WHERE state = 'queued' AND seq = ANY(ARRAY(SELECT {} FROM unnest($2) key))",
+            first_in_aggregate("key")
+        );
+        self.sql.execute(&statement, &[&&**self.slot, &keys]).await?;
         Ok(())
     }
 
     /// Those of the aggregates whose new messages must queue behind held ones.
     pub async fn blocked_among(&self, keys: &Vec<OrderingKey>) -> Result<Vec<OrderingKey>> {
-        // `|| ''` keeps the planner from an index on the slot, which would be read whole for each key.
-        let query = "SELECT key FROM (SELECT DISTINCT unnest($2) key) keys, LATERAL (
-                         SELECT FROM outbox_cdc.held_messages
-                         WHERE ordering_key = key AND closed_at IS NULL AND slot || '' = $1 AND blocking
-                         ORDER BY seq LIMIT 1) held";
-        self.sql.values(query, &[&&**self.slot, keys]).await
+        let query = format!(
+            "SELECT key FROM (SELECT DISTINCT unnest($2) key) keys, LATERAL (
+                 SELECT FROM outbox_cdc.held_messages WHERE {} AND blocking ORDER BY ordering_key, seq LIMIT 1) held",
+            in_aggregate("key")
+        );
+        self.sql.values(&query, &[&&**self.slot, keys]).await
     }
 
     pub async fn blocks_any(&self) -> Result<bool> {
