@@ -29,6 +29,8 @@ pub struct Outbox {
     pub waiting: Vec<WaitingTable>,
     pub types: Types,
     pub time_zone: String,
+    /// Why this will not do for a slot that knows no table yet.
+    first_fault: Option<Failure>,
 }
 
 #[derive(Clone, Debug)]
@@ -48,13 +50,23 @@ struct Found {
     is_tenant: bool,
 }
 
-/// The tables that the definition names now, by oid.
-async fn find_tables(sql: &Sql, definition: &Definition, known: &[KnownTable]) -> Result<BTreeMap<u32, Found>> {
+struct Search {
+    /// By oid.
+    found: BTreeMap<u32, Found>,
+    /// A pattern that matches nothing.
+    fruitless: Option<String>,
+}
+
+/// The tables that the definition names now.
+async fn find_tables(sql: &Sql, definition: &Definition, known: &[KnownTable]) -> Result<Search> {
     let mut found = BTreeMap::new();
+    let mut fruitless = None;
     for typed in definition.tables() {
         let name = TableName::read(typed)?;
         let oids = Table::find(sql, &name).await?;
-        if name.is_pattern() {
+        if name.is_pattern() && oids.is_empty() {
+            fruitless = Some(typed.clone());
+        } else if name.is_pattern() {
             for oid in oids {
                 found.entry(oid).or_insert(Found {
                     former_name: None,
@@ -69,7 +81,7 @@ async fn find_tables(sql: &Sql, definition: &Definition, known: &[KnownTable]) -
             found.insert(renamed.relation, Found { former_name: Some(renamed.name.clone()), ..Found::default() });
         }
     }
-    Ok(found)
+    Ok(Search { found, fruitless })
 }
 
 /// A publication follows a table through a rename, so the slot does too, while no other table takes the name.
@@ -90,9 +102,14 @@ pub fn no_table(name: &str) -> Failure {
     Failure::NoTable(Report::new(format!("the table {name} does not exist"), remedy))
 }
 
+fn no_match(pattern: &str) -> Failure {
+    let remedy = "correct --table. A relay that starts before the application's migrations needs --wait-for-table";
+    Failure::NoTable(Report::new(format!("no table matches {pattern}"), remedy))
+}
+
 impl Outbox {
     pub async fn open(sql: &Sql, mut definition: Definition, known: &[KnownTable]) -> Result<Self> {
-        let found = find_tables(sql, &definition, known).await?;
+        let Search { found, fruitless } = find_tables(sql, &definition, known).await?;
         let types = Types::load(sql).await?;
         let time_zone: String = sql.value("SELECT current_setting('TimeZone')", &[]).await?;
         let known: HashMap<&str, &KnownTable> = known.iter().map(|table| (table.name.as_str(), table)).collect();
@@ -116,11 +133,7 @@ impl Outbox {
                     tables.push(outbox);
                 }
                 // A tenant whose migration is half done must not stop the others.
-                Err(failure)
-                    if is_matched
-                        && !known.is_empty()
-                        && earlier.is_none_or(|earlier| earlier.relation != table.oid) =>
-                {
+                Err(failure) if is_matched && earlier.is_none_or(|earlier| earlier.relation != table.oid) => {
                     waiting.push(WaitingTable { table, failure, is_carried: true });
                 }
                 Err(failure) => return Err(failure),
@@ -134,7 +147,9 @@ impl Outbox {
                 *typed = table.name().to_string();
             }
         }
-        Ok(Self { definition, tables, waiting, types, time_zone })
+        let unmappable = waiting.first().map(|table| table.failure.clone());
+        let first_fault = fruitless.as_deref().map(no_match).or(unmappable).filter(|_| known.is_empty());
+        Ok(Self { definition, tables, waiting, types, time_zone, first_fault })
     }
 
     /// As the slot's relay last had it.
@@ -155,7 +170,7 @@ impl Outbox {
     pub async fn has_changed(&self, sql: &Sql, known: &[KnownTable]) -> Result<bool> {
         let found = match find_tables(sql, &self.definition, known).await {
             Err(Failure::NoTable(_)) => return Ok(true),
-            found => found?,
+            search => search?.found,
         };
         let tables = self.tables.iter().map(|it| &it.table).chain(self.waiting.iter().map(|it| &it.table));
         let (oids, names): (Vec<u32>, Vec<&str>) = tables.map(|table| (table.oid, table.qualified.as_str())).unzip();
@@ -170,9 +185,8 @@ impl Outbox {
     /// The same, or a table's columns have changed.
     pub async fn is_stale(&self, sql: &Sql, known: &[KnownTable]) -> Result<bool> {
         let now = Table::load(sql, &self.types, &self.tables.iter().map(|it| it.table.oid).collect()).await?;
-        let is_same = |table: &Table| {
-            self.tables.iter().any(|was| was.table.oid == table.oid && was.table.columns == table.columns)
-        };
+        let was: HashMap<u32, &Table> = self.tables.iter().map(|it| (it.table.oid, &it.table)).collect();
+        let is_same = |table: &Table| was.get(&table.oid).is_some_and(|was| was.columns == table.columns);
         Ok(!now.iter().all(is_same) || self.has_changed(sql, known).await?)
     }
 
@@ -188,8 +202,12 @@ impl Outbox {
         self.definition.tables().cloned().collect::<Vec<_>>().join(", ")
     }
 
-    /// A first start needs a table, or a mistyped pattern would go unnoticed.
+    /// A first start needs a table for each pattern, and every table mapped, or a mistyped flag would go unnoticed.
     pub fn check_is_not_empty(&self) -> Result<()> {
-        if self.tables.is_empty() { Err(no_table(&self.label())) } else { Ok(()) }
+        match &self.first_fault {
+            Some(fault) => Err(fault.clone()),
+            None if self.tables.is_empty() => Err(no_match(&self.label())),
+            None => Ok(()),
+        }
     }
 }

@@ -191,11 +191,29 @@ impl OutboxTable {
     /// Fails unless the role sees every row.
     pub async fn check_readable(&self, sql: &Sql, user: &str) -> Result<()> {
         let (table, user) = (&self.table.qualified, identifier(user));
-        let remedy =
+        let Err(failure) = sql.script(&format!("SELECT t.*, t.xmin FROM {table} t LIMIT 0")).await else {
+            return Ok(());
+        };
+        let mut remedy =
             format!("GRANT SELECT ON {table} TO {user}; under row-level security also ALTER ROLE {user} BYPASSRLS");
-        let read = sql.script(&format!("SELECT t.*, t.xmin FROM {table} t LIMIT 0")).await;
-        read.map_err(|failure| failure.if_denied(remedy))
+        let query = "SELECT FROM pg_class WHERE oid = $1 AND NOT has_schema_privilege(relnamespace, 'USAGE')";
+        if matches!(failure, Failure::Denied(_)) && sql.optional_row(query, &[&self.table.oid]).await?.is_some() {
+            remedy = format!("GRANT USAGE ON SCHEMA {} TO {user}; {remedy}", identifier(&self.table.schema));
+        }
+        Err(failure.if_denied(remedy))
     }
+}
+
+/// Fails unless the role sees every row of each table. Only those that the catalogs leave in doubt are tried.
+pub async fn check_readable(sql: &Sql, tables: &[&OutboxTable], user: &str) -> Result<()> {
+    let query = "SELECT oid FROM pg_class WHERE oid = ANY($1) AND NOT relrowsecurity
+                    AND has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(oid, 'SELECT')";
+    let oids: Vec<u32> = tables.iter().map(|outbox| outbox.table.oid).collect();
+    let readable: HashSet<u32> = sql.values(query, &[&oids]).await?.into_iter().collect();
+    for outbox in tables.iter().filter(|outbox| !readable.contains(&outbox.table.oid)) {
+        outbox.check_readable(sql, user).await?;
+    }
+    Ok(())
 }
 
 /// Counts the rows that meet each table's condition, in short statements that write nothing.

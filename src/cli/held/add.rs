@@ -21,24 +21,27 @@ use crate::{
 
 /// Longer than a relay's pause between two attempts at the message that it waits on.
 const ADD_PATIENCE: Duration = Duration::from_secs(20);
+/// Longer than a relay takes to record what it waits on.
+const RECORDING_TIME: Duration = Duration::from_secs(2);
 
 pub async fn run(target: &Target<'_>, id: &str, format: &Format) -> Result<()> {
     let (store, started) = (target.held(), Instant::now());
     let filter = Filter { ids: vec![id.into()], ..Filter::default() };
-    // The relay records what it waits on a moment after the refusal that it logs.
     let id = loop {
+        // The relay records what it waits on a moment after the refusal that it logs, and clears it a moment late too.
+        let is_settled = started.elapsed() > RECORDING_TIME;
         let blocker = Record::load(&target.sql, target.name).await?.and_then(|record| record.blocker);
-        let waiting_on = blocker.and_then(|blocker| blocker.message_id);
-        let cause = match waiting_on {
-            _ if store.count(&filter).await?.0 > 0 => format!("the message {id} is held already"),
-            _ if lock::owner(&target.sql, target.name).await?.is_none() => {
-                "no relay is running, and only a relay can set a message aside".into()
-            }
-            Some(stuck) if stuck.eq_ignore_ascii_case(id) => break stuck,
+        let is_running = lock::owner(&target.sql, target.name).await?.is_some();
+        let is_held = store.count(&filter).await?.0 > 0;
+        let cause = match blocker.and_then(|blocker| blocker.message_id) {
+            // A message of another table may be held under the same id.
+            Some(stuck) if is_running && stuck.eq_ignore_ascii_case(id) && (!is_held || is_settled) => break stuck,
+            _ if is_held => format!("the message {id} is held already"),
+            _ if !is_running => "no relay is running, and only a relay can set a message aside".into(),
             Some(stuck) => format!("the relay is waiting on the message {stuck}, not on {id}"),
             None => "the relay is not waiting on any message".into(),
         };
-        if started.elapsed() > Duration::from_secs(2) {
+        if is_settled {
             return Err(Failure::operator(cause, "see `outbox-cdc status`"));
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
@@ -71,6 +74,9 @@ pub async fn run(target: &Target<'_>, id: &str, format: &Format) -> Result<()> {
 
 /// It takes effect within a second on a running relay, and at the start of any other.
 pub async fn pause(target: &Target<'_>, event_type: &str, format: &Format) -> Result<()> {
+    if event_type.is_empty() {
+        return Err(Failure::operator("--event-type is empty", "give the type as `outbox-cdc status` shows it"));
+    }
     let (store, json) = (target.held(), json!({"slot": &**target.name, "event_type": event_type, "held": true}));
     let paused = async {
         store.pause(event_type).await?;

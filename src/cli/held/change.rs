@@ -38,13 +38,16 @@ impl<'a> Change<'a> {
         // Nobody who retries everything means to send tomorrow's messages today.
         if filter.ids.is_empty() {
             filter.scheduled.get_or_insert(false);
+        } else if let Some((id, tables)) = target.held().shared_id(&filter).await? {
+            let cause = format!("messages of several tables have the id {id}: {}", tables.join(", "));
+            return Err(Failure::operator(cause, "name one of them with --table"));
         }
         let (total, newest) = target.held().count(&filter).await?;
         let paused = target.held().paused_types().await?;
         let paused_type =
             selection.whole_type().filter(|kind| paused.iter().any(|paused| paused == kind)).map(String::from);
         if total == 0 && !selection.all && paused_type.is_none() {
-            return Err(no_match());
+            return Err(explain_no_match(target, &filter).await?);
         }
         filter.up_to = Some(newest.unwrap_or_default());
         let listed = target.held().list(&filter, PLAN_ROWS, false).await?;
@@ -60,7 +63,7 @@ impl<'a> Change<'a> {
             return Ok(false);
         }
         let plan = plan(output::count(self.total as u64, "message"));
-        consent.ask(&self.json, &format!("{}\n{plan}", table(&self.listed, self.total)), question)
+        consent.ask(&self.json, &format!("{}\n{plan}", table(self.target, &self.listed, self.total)), question)
     }
 
     /// Records the action in the transaction of `work`, which returns how many it changed. Returns the report.
@@ -75,5 +78,15 @@ impl<'a> Change<'a> {
         });
         output::busy("updating", changed).await?;
         Ok(json)
+    }
+}
+
+async fn explain_no_match(target: &Target<'_>, filter: &Filter) -> Result<Failure> {
+    match target.held().count(&Filter { scheduled: None, ..filter.clone() }).await?.0 {
+        0 => Ok(no_match()),
+        _ if filter.scheduled == Some(true) => Ok(no_match()),
+        _ => {
+            Ok(Failure::operator("only messages that are scheduled for later match", "add --scheduled to change those"))
+        }
     }
 }

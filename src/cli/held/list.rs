@@ -36,7 +36,7 @@ pub async fn run(target: &Target<'_>, listing: &Listing, in_full: Option<bool>) 
     let mut text = match in_full {
         Some(_) if listed.is_empty() => return Err(no_match()),
         None if listed.is_empty() => "No messages are held.".into(),
-        None => table(&listed, total),
+        None => table(target, &listed, total),
         Some(with_payload) => {
             for (described, Listed { message, .. }) in messages.iter_mut().zip(&listed) {
                 described["headers"] = Header::Table(message.headers().cloned().collect()).to_json();

@@ -72,8 +72,18 @@ impl Selection {
 /// The table may be gone, and its messages still held.
 async fn table_names(target: &Target<'_>, typed: &str) -> Result<Vec<String>> {
     let oids = Table::find(&target.sql, &TableName::read(typed)?).await?;
-    let known = target.known_tables().await?.into_iter().filter(|table| oids.contains(&table.relation));
-    Ok(known.map(|table| table.name).chain([typed.trim().into()]).collect())
+    let known = target.known_tables().await?.into_iter();
+    let known = known.filter(|table| oids.contains(&table.relation) || table.name == typed.trim());
+    let names: Vec<String> = known.map(|table| table.name).collect();
+    if !names.is_empty() {
+        return Ok(names);
+    }
+    let former = vec![typed.trim().to_owned()];
+    if target.held().count(&Filter { tables: Some(former.clone()), closed: true, ..Filter::default() }).await?.0 > 0 {
+        return Ok(former);
+    }
+    let cause = format!("{typed} is none of the tables of the slot {}", target.name);
+    Err(Failure::operator(cause, "name the table as `outbox-cdc held list --json` does"))
 }
 
 pub fn no_match() -> Failure {
@@ -94,23 +104,31 @@ pub fn describe(held: &Listed) -> Value {
     described
 }
 
-pub fn table(listed: &[Listed], total: i64) -> String {
+/// Ids may repeat between tables, so on a slot with several each id is shown with its table.
+pub fn table(target: &Target<'_>, listed: &[Listed], total: i64) -> String {
+    let definition = target.stored_definition();
+    let is_pattern = TableName::read(&definition.table).is_ok_and(|name| name.is_pattern());
+    let has_several_tables = is_pattern || !definition.other_tables.is_empty();
     let rows = listed.iter().map(|Listed { message, state, attempts, last_error, next_attempt_at, .. }| {
-        let kind = message.event_type.as_deref().unwrap_or_default().into();
         [
-            message.id.to_string(),
+            match message.row.as_ref().filter(|_| has_several_tables) {
+                Some(row) => format!("{} in {}", message.id, row.table),
+                None => message.id.to_string(),
+            },
             match next_attempt_at.filter(|_| state == "scheduled") {
                 Some(due) => format!("scheduled for {}", time(due)),
                 None => state.clone(),
             },
             attempts.to_string(),
-            kind,
+            message.event_type.as_deref().unwrap_or_default().into(),
             message.aggregate(),
             message.destination(),
             last_error.clone().unwrap_or_default(),
         ]
     });
-    let more = Some(total - listed.len() as i64).filter(|more| *more > 0).map(|more| format!("\nand {more} more"));
-    output::table(["ID", "STATE", "ATTEMPTS", "TYPE", "AGGREGATE", "DESTINATION", "LAST ERROR"], rows)
-        + &more.unwrap_or_default()
+    let table = output::table(["ID", "STATE", "ATTEMPTS", "TYPE", "AGGREGATE", "DESTINATION", "LAST ERROR"], rows);
+    match total - listed.len() as i64 {
+        more @ 1.. => format!("{table}\nand {more} more"),
+        _ => table,
+    }
 }

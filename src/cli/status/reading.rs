@@ -22,7 +22,7 @@ use crate::{
         slot::Slot,
         state::{
             record::{Blocker, Phase},
-            row_lists,
+            row_lists, tables,
         },
     },
 };
@@ -34,6 +34,8 @@ const MAX_POLLED_COUNT: u64 = 200_000;
 pub struct Status {
     slot: String,
     table: String,
+    /// Tables that a pattern matches and that no relay has taken up yet. The rows in them are not counted as pending.
+    new_tables: Vec<String>,
     source: Source,
     active: bool,
     relay_address: Option<String>,
@@ -109,13 +111,17 @@ impl Status {
                 format!("process {pid}, which is no relay, is reading the slot"),
                 "stop it",
             ));
-        } else if !status.active && (status.pending_messages != Some(0) || status.pending_is_lower_bound) {
+        } else if !status.active && status.may_have_work() {
             status.blocker.get_or_insert(Blocker::new(
                 "no relay is running",
                 format!("start `{}`", definition.command_line(target.name)),
             ));
         }
         Ok(status)
+    }
+
+    fn may_have_work(&self) -> bool {
+        self.pending_messages != Some(0) || self.pending_is_lower_bound || !self.new_tables.is_empty()
     }
 
     async fn examine(
@@ -135,6 +141,7 @@ impl Status {
             _ => {}
         }
         let narrowed = narrowed?;
+        self.new_tables = new_tables(target, &narrowed).await?;
         if self.source == Source::Wal {
             target.check_continuity(&mut Replication::connect(&target.server).await?, &narrowed.outbox).await?;
         }
@@ -224,6 +231,10 @@ impl Status {
             }
         }
         rows.push(("pending", pending));
+        if let [first, others @ ..] = &self.new_tables[..] {
+            let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+            rows.push(("new tables", format!("{first}{more}, whose rows wait until a relay has taken them up")));
+        }
         if self.held_messages + self.failed_messages > 0 {
             rows.push((
                 "held",
@@ -248,4 +259,21 @@ impl Status {
         }
         rows.into_iter().map(|(name, value)| [name.into(), value]).collect()
     }
+}
+
+async fn new_tables(target: &Target<'_>, narrowed: &Narrowed) -> Result<Vec<String>> {
+    if target.record.is_none() {
+        return Ok(Vec::new());
+    }
+    let known = target.known_tables().await?;
+    let mut new = Vec::new();
+    for table in narrowed.tables().into_iter().filter(|table| table.is_matched) {
+        if tables::find(&known, table.name()).is_none_or(|known| known.relation != table.table.oid) {
+            new.push(table.name().to_string());
+        }
+    }
+    if narrowed.names().is_none() {
+        new.extend(narrowed.outbox.waiting.iter().map(|waiting| waiting.table.qualified.clone()));
+    }
+    Ok(new)
 }

@@ -9,7 +9,7 @@ use crate::{
         continuity::{self, Standing, Verified},
         first_start,
         outbox::Outbox,
-        outbox_table::OutboxTable,
+        outbox_table::{self, OutboxTable},
         publication::{self, Published},
         slot,
         state::{
@@ -104,10 +104,12 @@ impl Setup<'_> {
     /// Adds new tables to the publication, and lists the rows of theirs that the slot does not carry. A table that a
     /// pattern matched and that cannot be added waits, with its rows, while the others go on.
     async fn join(&self, outbox: &mut Outbox, record: &mut Record, mut new: Vec<u32>) -> Result<()> {
+        // Only if they cannot be added together is each tried alone.
+        let are_added = new.len() > 1 && self.publish(outbox, &among(outbox, &new)).await.is_ok();
         for oid in new.clone() {
             let Some(place) = outbox.tables.iter().position(|table| table.table.oid == oid) else { continue };
             let table = &outbox.tables[place];
-            match self.admit(outbox, table).await {
+            match self.admit(outbox, table, are_added).await {
                 Ok(is_clear) => outbox.tables[place].marks.is_trusted &= is_clear,
                 Err(failure) if table.is_matched && !matches!(failure, Failure::Outage(_)) => {
                     let published = Published::read_for(self.server, self.sql, outbox, &[table]).await?;
@@ -118,7 +120,7 @@ impl Setup<'_> {
                 Err(failure) => return Err(failure),
             }
         }
-        let joining: Vec<&OutboxTable> = outbox.tables.iter().filter(|table| new.contains(&table.table.oid)).collect();
+        let joining = among(outbox, &new);
         if joining.is_empty() {
             return Ok(());
         }
@@ -143,10 +145,20 @@ impl Setup<'_> {
     }
 
     /// Returns whether the table's marks are clear.
-    async fn admit(&self, outbox: &Outbox, table: &OutboxTable) -> Result<bool> {
-        Published::read_for(self.server, self.sql, outbox, &[table]).await?.check_leaves(&[table])?;
-        table.check_readable(self.sql, &self.server.settings.user).await?;
-        publication::repair(self.server, self.sql, outbox, &[table]).await?;
+    async fn admit(&self, outbox: &Outbox, table: &OutboxTable, is_added: bool) -> Result<bool> {
+        if !is_added {
+            self.publish(outbox, &[table]).await?;
+        }
         Ok(!table.marks.is_lone || first_start::doubt(self.sql, table).await?.is_none())
     }
+
+    async fn publish(&self, outbox: &Outbox, tables: &[&OutboxTable]) -> Result<()> {
+        Published::read_for(self.server, self.sql, outbox, tables).await?.check_leaves(tables)?;
+        outbox_table::check_readable(self.sql, tables, &self.server.settings.user).await?;
+        publication::repair(self.server, self.sql, outbox, tables).await
+    }
+}
+
+fn among<'a>(outbox: &'a Outbox, oids: &[u32]) -> Vec<&'a OutboxTable> {
+    outbox.tables.iter().filter(|table| oids.contains(&table.table.oid)).collect()
 }
