@@ -6,6 +6,7 @@ const HOLD_AGGREGATE: [&str; 2] = ["--on-failure", "hold-aggregate"];
 /// The next message of the aggregate that message 1 is in, and the one after.
 const SECOND: u64 = 1 + AGGREGATES;
 const THIRD: u64 = 1 + 2 * AGGREGATES;
+const NONE_OPEN: &str = "NOT EXISTS (SELECT FROM outbox_cdc.held_messages WHERE closed_at IS NULL)";
 
 fn states(scene: &Scene) -> Vec<(u64, String)> {
     let listed = scene.json(&["held", "list"]);
@@ -207,4 +208,101 @@ fn mark_published_marks_rows_only_after_the_ack() {
     scene.bind_the_rest();
     scene.pg.wait_until(&format!("NOT EXISTS ({unmarked})"));
     scene.expect_once([1, 2, 4, 3]);
+}
+
+#[test]
+fn a_paused_event_type_is_set_aside_now_and_later_until_it_is_retried() {
+    let scene = Scene::new();
+    let relay = scene.relay(&[]);
+    scene.insert_unroutable(1..=1);
+    scene.insert(2..=SECOND);
+    scene.wait_until_stuck_on(&id(1));
+    assert_mentions(&scene.run(&["status"]), &["outbox-cdc held add --event-type other.thing"]);
+    scene.spawn(&["held", "add", "--event-type", " "]).fails(&["--event-type is empty"]);
+    scene.run(&["held", "add", "--event-type", "other.thing"]);
+    scene.expect_once(2..SECOND);
+    scene.wait_until_confirmed();
+
+    // It outlasts the process, and a queue for the type does not end it.
+    relay.kill();
+    scene.bind_the_rest();
+    let _relay = scene.relay(&[]);
+    scene.insert_unroutable(THIRD..=THIRD + 1);
+    scene.insert(THIRD + 2..=THIRD + 2);
+    scene.wait_until_confirmed();
+    scene.expect_once([THIRD + 2]);
+    let expected = [(1, "paused"), (SECOND, "queued"), (THIRD, "paused"), (THIRD + 1, "paused")];
+    assert_eq!(states(&scene), expected.map(|(number, state)| (number, state.into())));
+    assert_eq!(scene.json(&["status"])["paused_event_types"][0], "other.thing");
+
+    // Retrying one of them sends that one, and leaves the pause.
+    scene.run(&["held", "retry", &id(THIRD + 1), "--yes"]);
+    scene.expect_once([THIRD + 1]);
+    assert_mentions(&scene.run(&["held", "list"]), &["set aside: other.thing"]);
+
+    scene.run(&["held", "retry", "--event-type", "other.thing", "--yes"]);
+    scene.insert_unroutable(THIRD + AGGREGATES..=THIRD + AGGREGATES);
+    scene.expect_once([1, SECOND, THIRD, THIRD + AGGREGATES]);
+    scene.pg.wait_until(NONE_OPEN);
+    assert_eq!(scene.json(&["status"])["paused_event_types"], serde_json::json!([]));
+}
+
+#[test]
+fn a_pause_takes_in_what_is_held_already_and_can_be_ended_with_nothing_held() {
+    let scene = Scene::new();
+    scene.insert_unroutable(1..=1);
+    scene.drain(&HOLD_AGGREGATE);
+    for kind in ["other.thing", "order.confirmed"] {
+        scene.run(&["held", "add", "--event-type", kind]);
+    }
+    assert_eq!(states(&scene), [(1, "paused".into())]);
+    scene.run(&["held", "retry", "--event-type", "order.confirmed", "--yes"]);
+    scene.bind_the_rest();
+    scene.insert(2..=2);
+    scene.drain(&HOLD_AGGREGATE);
+    scene.expect_once([2]);
+}
+
+#[test]
+fn many_held_messages_take_little_room_and_few_lines_and_are_released_in_order() {
+    const COUNT: u64 = 10_000;
+    let scene = Scene::new();
+    scene.run(&["init"]);
+    scene.insert_unroutable(1..=COUNT);
+    let relay = scene.relay(&HOLD_AGGREGATE);
+    scene.wait_until_confirmed();
+    assert!(relay.stop().lines().count() < 100);
+    let ratio =
+        "SELECT pg_total_relation_size('outbox_cdc.held_messages')::float / pg_total_relation_size('outbox_messages')";
+    let ratio: f64 = scene.pg.value(ratio).parse().unwrap();
+    assert!(ratio < 3.0, "the held messages take {ratio} times the room of their rows");
+
+    scene.bind_the_rest();
+    scene.run(&["held", "retry", "--all", "--yes"]);
+    scene.drain(&HOLD_AGGREGATE);
+    assert_eq!(scene.expect_in(Order::Aggregate, 1..=COUNT), 0);
+    let saves: u64 = scene.pg.value("SELECT count(DISTINCT closed_at) FROM outbox_cdc.held_messages").parse().unwrap();
+    assert!(saves < COUNT / 20, "they were released in {saves} steps");
+}
+
+#[test]
+fn a_very_large_message_is_held_and_released_whole_in_four_times_its_size() {
+    const MEGABYTES: u64 = 60;
+    let scene = Scene::new();
+    let relay = scene.relay(&["--on-failure", "hold-message", "--max-attempts", "3"]);
+    let idle = relay.peak_megabytes();
+    let payload = |megabytes: u64| format!("to_jsonb(repeat('0123456789', {megabytes} * 104858) || n)");
+    for (number, megabytes) in [(1, MEGABYTES), (2, 5)] {
+        scene.insert_with(number..=number, &[("event_type", "'other.thing'"), ("payload_json", &payload(megabytes))]);
+    }
+    relay.wait_for_metric("failed_messages", |count| count == 2.0);
+    assert!(relay.peak_megabytes() - idle < 4 * MEGABYTES, "{} MB", relay.peak_megabytes());
+    assert_eq!(scene.json(&["held", "list"])["messages"][1]["size_bytes"], 5 * 1_048_580 + 3);
+
+    scene.bind_the_rest();
+    scene.run(&["held", "retry", &id(2), "--yes"]);
+    assert!(scene.take(1)[0].text() == format!("\"{}2\"", "0123456789".repeat(5 * 104_858)));
+    scene.run(&["held", "retry", &id(1), "--payload", "{}", "--yes"]);
+    assert_eq!(scene.take(1)[0].text(), "{}");
+    assert_eq!(scene.pg.value("SELECT count(DISTINCT seq) FROM outbox_cdc.held_parts"), "1");
 }

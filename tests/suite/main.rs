@@ -18,6 +18,7 @@ mod outages;
 mod prune;
 mod recipes;
 mod replay;
+mod scheduled;
 mod shaping;
 mod shards;
 mod slot;
@@ -25,6 +26,7 @@ mod starting;
 mod streams;
 mod support;
 mod tables;
+mod tenants;
 
 #[test]
 fn every_test_that_the_docs_cite_exists() {
