@@ -1,6 +1,11 @@
 //! The lease by which one process at a time polls for a slot's name. Unlike a lock it needs no session.
 
-use super::{lock, name::SlotName, sql::Sql};
+use super::{
+    lock,
+    name::SlotName,
+    sql::Sql,
+    state::{self, Access},
+};
 use crate::outbox::failure::Result;
 
 /// A relay that has not renewed for this long is frozen or cut off, and a standby takes over.
@@ -28,14 +33,24 @@ impl Lease {
              WHERE l.expires_at <= clock_timestamp()",
             lock::owner_query(&self.slot)
         );
-        Ok(sql.execute(&statement, &[&&*self.slot, &self.holder]).await? == 1)
+        Ok(sql.execute(&statement, &[&&*self.slot, &self.holder]).await? == 1 && self.is_alone(sql).await?)
     }
 
-    /// Returns false if another process has taken it.
+    /// A relay that reads the WAL may have taken its lock at the same moment. Each looks for the other afterwards.
+    async fn is_alone(&self, sql: &Sql) -> Result<bool> {
+        let is_alone = sql.rows(&lock::owner_query(&self.slot), &[]).await?.is_empty();
+        if !is_alone {
+            self.release(sql).await?;
+        }
+        Ok(is_alone)
+    }
+
+    /// Returns false if another process has taken it, or has begun to read the WAL since it ran out.
     pub async fn renew(&self, sql: &Sql) -> Result<bool> {
         let statement = format!(
             "UPDATE outbox_cdc.leases SET expires_at = clock_timestamp() + interval '{DURATION}'
-             WHERE slot = $1 AND holder = $2"
+             WHERE slot = $1 AND holder = $2 AND (expires_at > clock_timestamp() OR NOT EXISTS ({}))",
+            lock::owner_query(&self.slot)
         );
         Ok(sql.execute(&statement, &[&&*self.slot, &self.holder]).await? == 1)
     }
@@ -44,4 +59,13 @@ impl Lease {
         let statement = "DELETE FROM outbox_cdc.leases WHERE slot = $1 AND holder = $2";
         sql.execute(statement, &[&&*self.slot, &self.holder]).await.map(drop)
     }
+}
+
+/// Whether a relay polls under this name now.
+pub async fn is_taken(sql: &Sql, slot: &SlotName) -> Result<bool> {
+    if !matches!(state::access(sql).await?, Access::Version(2..)) {
+        return Ok(false);
+    }
+    let query = "SELECT EXISTS (SELECT FROM outbox_cdc.leases WHERE slot = $1 AND expires_at > clock_timestamp())";
+    sql.value(query, &[&&**slot]).await
 }

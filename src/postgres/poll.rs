@@ -16,9 +16,11 @@ use crate::outbox::{
 };
 
 /// A backlog of more rows than this is listed in the database, as a backfill is.
-const MAX_ROWS: usize = 10_000;
-/// The planner knows nothing of how few rows are unsent. A plain index scan also tidies the index as it goes.
-const BEGIN: &str = "BEGIN; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off";
+pub const MAX_ROWS: usize = 10_000;
+/// The planner knows nothing of how few rows are unsent, and would read the table or start workers for each poll.
+/// A plain index scan also tidies the index as it goes.
+const BEGIN: &str = "BEGIN; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;
+                     SET LOCAL max_parallel_workers_per_gather = 0";
 /// The channel that sql/notify.sql notifies.
 pub const CHANNEL: &str = "outbox_cdc";
 
@@ -32,32 +34,37 @@ fn is_unmarked(table: &OutboxTable) -> String {
     format!("NOT {}", table.marks.is_marked())
 }
 
-/// The condition for the rows that are the poller's to send.
+/// The condition for the rows that are the poller's to send. A row without an id could never be marked.
 pub fn condition(slot: &SlotName, table: &OutboxTable) -> String {
     let (slot, name, id) = (literal(slot), literal(table.name()), table.id_text());
+    // Through an array, so that the ids are hashed whatever the statistics say. A join could be quadratic.
     format!(
-        "{} AND NOT {} AND {} AND {} IS NOT NULL
-         AND NOT EXISTS (SELECT FROM outbox_cdc.held_messages h WHERE h.slot = {slot} AND h.closed_at IS NULL
-                            AND h.table_name = {name} AND coalesce(h.row_id, h.id) = {id})
-         AND NOT EXISTS (SELECT FROM (SELECT unnest(u.ids) id FROM outbox_cdc.unmarked u
-                                      WHERE u.slot = {slot} AND u.table_name = {name}) noted WHERE noted.id = {id})",
+        "{} AND NOT {} AND {} AND {id} <> '' AND {id} NOT IN (SELECT unnest(ARRAY(
+             SELECT coalesce(h.row_id, h.id) FROM outbox_cdc.held_messages h
+             WHERE h.slot = {slot} AND h.closed_at IS NULL AND h.table_name = {name}
+             UNION ALL
+             SELECT unnest(u.ids) FROM outbox_cdc.unmarked u WHERE u.slot = {slot} AND u.table_name = {name})))",
         is_unmarked(table),
         table.marks.is_failed(),
         table.in_shard(),
-        table.column(Role::Id).unwrap_or_default(),
     )
+}
+
+/// Where rows go by creation alone, an index gives the oldest without a look at the others.
+fn oldest_first(table: &OutboxTable) -> String {
+    let serial = table.column(Role::Id).filter(|_| table.id_kind() == IdKind::Integer);
+    match table.column(Role::CreatedAt).or(serial) {
+        Some(age) if table.column(Role::AggregateVersion).is_none() => {
+            format!("ORDER BY {age} FETCH FIRST {} ROWS WITH TIES", MAX_ROWS / 2)
+        }
+        _ => String::new(),
+    }
 }
 
 /// The unsent rows in order, without those that are `taken` already.
 pub async fn find(sql: &Sql, slot: &SlotName, table: &OutboxTable, taken: &Vec<&str>) -> Result<Unsent> {
     let condition = format!("{} AND {} NOT IN (SELECT unnest($1))", condition(slot, table), table.id_text());
-    // Where rows go by creation alone, an index gives the oldest without a look at the others.
-    let serial = table.column(Role::Id).filter(|_| table.id_kind() == IdKind::Integer);
-    let oldest =
-        match table.column(Role::CreatedAt).or(serial).filter(|_| table.column(Role::AggregateVersion).is_none()) {
-            Some(age) => format!("ORDER BY {age} FETCH FIRST {} ROWS WITH TIES", MAX_ROWS / 2),
-            None => String::new(),
-        };
+    let oldest = oldest_first(table);
     let query = format!(
         "SELECT array_agg(id), array_agg(place::text), min(created)::text, max(created)::text
          FROM (SELECT * FROM (SELECT * FROM ({} {oldest}) oldest LIMIT {MAX_ROWS} + 1) unsent ORDER BY {}) sorted",
@@ -94,9 +101,10 @@ pub async fn count(sql: &Sql, slot: &SlotName, table: &OutboxTable, limit: u64) 
 /// The statement that makes an index of the unsent rows, unless the table has one.
 pub async fn missing_index(sql: &Sql, table: &OutboxTable) -> Result<Option<String>> {
     let name = &table.table.qualified;
-    let plan = format!("EXPLAIN SELECT t.ctid FROM {name} t WHERE {}", is_unmarked(table));
+    let plan = format!("EXPLAIN SELECT t.ctid FROM {name} t WHERE {} {}", is_unmarked(table), oldest_first(table));
     let plan = sql.atomically(BEGIN, sql.values::<String>(&plan, &[])).await?;
-    if !plan.iter().any(|line| line.contains("Seq Scan")) {
+    // An index of all rows leaves the sent ones to a filter.
+    if !plan.iter().any(|line| line.contains("Seq Scan") || line.trim_start().starts_with("Filter:")) {
         return Ok(None);
     }
     let key = table.mapping.roles.get(&Role::CreatedAt).map_or_else(|| table.mapping.require(Role::Id), Ok)?;

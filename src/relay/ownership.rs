@@ -11,7 +11,14 @@ use crate::{
         definition::Source,
         failure::{Failure, Report, Result},
     },
-    postgres::{lease::Lease, lock::Lock, server::Server, sql::Sql, state},
+    postgres::{
+        lease::{self, Lease},
+        lock::Lock,
+        server::Server,
+        slot::Slot,
+        sql::Sql,
+        state::{self, record::Record},
+    },
 };
 
 const STANDBY_POLL: Duration = Duration::from_millis(400);
@@ -39,12 +46,7 @@ impl Ownership {
         let ownership = match options.source {
             Source::Wal => Self::Lock(Lock::for_relay(&server, sql, &options.slot).await?),
             Source::Poll => {
-                // The lease is kept in the schema, and a first start that is refused must leave none behind.
-                if state::access(&sql).await? != state::CURRENT {
-                    let setup = Setup { server: &server, sql: &sql, slot: &options.slot, failover: false };
-                    setup.prepare(&mut preflight::open(options, &sql).await?, options.start).await?;
-                }
-                state::check_privileges(&sql).await?;
+                prepare_for_lease(options, &server, &sql).await?;
                 Self::Lease(Lease::new(&options.slot), sql)
             }
         };
@@ -55,6 +57,12 @@ impl Ownership {
                 result = ownership.wait() => result?,
                 Err(failure) = check_as_standby(options, &server, progress) => return Err(failure),
             }
+        }
+        // A poller may have taken its lease at the same moment. Each looks for the other afterwards.
+        if let Self::Lock(lock) = &ownership
+            && lease::is_taken(&lock.sql, &options.slot).await?
+        {
+            return Err(Failure::Superseded(Report::without_remedy("another relay has begun to poll")));
         }
         Ok((server, ownership))
     }
@@ -111,6 +119,24 @@ impl Ownership {
             tokio::time::timeout(RELEASE_TIMEOUT, released).await.ok();
         }
     }
+}
+
+/// The lease is kept in the schema, and a first start that is refused must leave none behind.
+async fn prepare_for_lease(options: &Options, server: &Server, sql: &Sql) -> Result<()> {
+    let setup = Setup { server, sql, slot: &options.slot, failover: false };
+    let is_first_start = Record::load(sql, &options.slot).await?.is_none();
+    if !is_first_start && state::access(sql).await? == state::CURRENT {
+        return state::check_privileges(sql).await;
+    }
+    let mut outbox = preflight::open(options, sql).await?;
+    if is_first_start && Slot::find(sql, &options.slot).await?.is_none() {
+        let checked = setup.check_is_only_slot(&outbox).await;
+        // The record that it found may be that of a twin which is starting too.
+        if Record::load(sql, &options.slot).await?.is_none() {
+            checked?;
+        }
+    }
+    setup.prepare(&mut outbox, options.start).await
 }
 
 async fn wait_for_table(options: &Options, sql: &Sql) -> Result<()> {

@@ -15,6 +15,7 @@ mod links;
 mod metrics;
 mod operating;
 mod outages;
+mod polling;
 mod prune;
 mod recipes;
 mod replay;

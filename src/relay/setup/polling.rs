@@ -9,7 +9,10 @@ use crate::{
     postgres::{
         audit::{Audit, Pending, Scope, State},
         coverage::Coverage,
+        first_start, lease,
         outbox::Outbox,
+        outbox_table::OutboxTable,
+        prune,
         slot::{self, Slot},
         state::{
             receipts::Fate,
@@ -25,6 +28,10 @@ impl Setup<'_> {
     pub async fn open_for_polling(&self, outbox: &mut Outbox, start: Option<Start>) -> Result<Record> {
         self.prepare(outbox, start).await?;
         let earlier = self.claim(outbox).await?;
+        self.check_is_only_poller(outbox).await?;
+        if earlier.is_none() {
+            self.check_name_is_free().await?;
+        }
         let was_wal = earlier.as_ref().is_some_and(|record| record.definition.source == Source::Wal);
         let skips_rows = earlier.is_none() && start == Some(Start::Now);
         if let Some(record) = earlier.as_ref().filter(|_| was_wal) {
@@ -45,25 +52,85 @@ impl Setup<'_> {
         Ok(record)
     }
 
-    async fn take_up_polled_tables(&self, outbox: &mut Outbox) -> Result<()> {
-        let known = tables::load(self.sql, self.slot).await?;
-        let (mut changed, mut unreadable) = (Vec::new(), Vec::new());
-        for table in &mut outbox.tables {
-            // A poller has only the marks to go by.
-            table.marks.is_trusted = true;
-            // With no publication, a table stays the slot's for as long as it exists.
-            let now = KnownTable::new(table, &Coverage { carriers: vec!["all".into()], ..Coverage::default() });
-            if tables::find(&known, table.name()) == Some(&now) {
+    /// Two pollers share one mark, so each would keep rows from the other.
+    async fn check_is_only_poller(&self, outbox: &Outbox) -> Result<()> {
+        for other in Record::all(self.sql).await? {
+            let shards = other.definition.shard.zip(outbox.definition.shard);
+            let is_apart = shards.is_some_and(|(theirs, ours)| theirs.count == ours.count && theirs != ours);
+            if *other.slot == **self.slot || is_apart || !lease::is_taken(self.sql, &other.slot).await? {
                 continue;
             }
-            match table.check_readable(self.sql, &self.server.settings.user).await {
+            if !prune::read_by(self.sql, &other, &outbox.all()).await?.is_empty() {
+                let name = &other.slot;
+                return Err(Failure::operator(
+                    format!(
+                        "the relay {name} already polls {}, and each would take rows from the other",
+                        outbox.label()
+                    ),
+                    format!(
+                        "pass --slot {name} to stand by for it, or stop it; for a second destination, read the WAL"
+                    ),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// A slot under a poller's name is dropped, which is right only for one that the relay used to read.
+    async fn check_name_is_free(&self) -> Result<()> {
+        if Slot::find(self.sql, self.slot).await?.is_none() {
+            return Ok(());
+        }
+        Err(Failure::operator(
+            format!("a replication slot {} exists that no relay has read, and polling has no use for it", self.slot),
+            "pass another name with --slot, or drop that slot if nothing needs it",
+        ))
+    }
+
+    /// A poller has only the marks to go by, so a row that has one for another reason would never be sent.
+    async fn check_can_poll(&self, table: &OutboxTable) -> Result<()> {
+        table.check_readable(self.sql, &self.server.settings.user).await?;
+        let Some(column) = table.marks.columns.first().filter(|_| table.marks.is_lone && !table.marks.is_trusted)
+        else {
+            return Ok(());
+        };
+        if first_start::doubt(self.sql, table).await?.is_none() {
+            return Ok(());
+        }
+        Err(Failure::operator(
+            format!("polling goes by marks alone, and {column} of {} may not mean sent", table.table.qualified),
+            "name the mark of a sent row with --sent-when COLUMN[=VALUE]",
+        ))
+    }
+
+    async fn take_up_polled_tables(&self, outbox: &mut Outbox) -> Result<()> {
+        let known = tables::load(self.sql, self.slot).await?;
+        let (mut changed, mut unfit) = (Vec::new(), Vec::new());
+        for table in &outbox.tables {
+            // With no publication, a table stays the slot's for as long as it exists.
+            let coverage = Coverage { carriers: vec!["all".into()], ..Coverage::default() };
+            let now = KnownTable { trusts_marks: true, ..KnownTable::new(table, &coverage) };
+            let earlier = tables::find(&known, table.name());
+            if earlier == Some(&now) {
+                continue;
+            }
+            let former = known.iter().find(|it| it.relation == table.table.oid && outbox.table(&it.name).is_none());
+            if let (None, Some(former)) = (earlier, former) {
+                self.sql.patiently("BEGIN", tables::rename(self.sql, self.slot, &former.name, table.name())).await?;
+                changed.push(now);
+                continue;
+            }
+            match self.check_can_poll(table).await {
                 Ok(()) => changed.push(now),
-                Err(failure) if table.is_matched => unreadable.push((table.table.oid, failure)),
+                Err(failure) if table.is_matched && !failure.is_transient() => unfit.push((table.table.oid, failure)),
                 Err(failure) => return Err(failure),
             }
         }
-        for (oid, failure) in unreadable {
+        for (oid, failure) in unfit {
             outbox.set_waiting(oid, failure, true);
+        }
+        for table in &mut outbox.tables {
+            table.marks.is_trusted = true;
         }
         tables::save(self.sql, self.slot, &changed).await?;
         tables::keep_only(self.sql, self.slot, outbox.tables.iter().map(|table| &**table.name()).collect()).await

@@ -46,6 +46,8 @@ pub struct Polling<'a> {
     taken: VecDeque<(u64, RowKey)>,
     count: u64,
     has_polled: bool,
+    /// Where the next poll begins, so that every table gets its turn.
+    next_table: usize,
 }
 
 impl<'a> Polling<'a> {
@@ -64,6 +66,7 @@ impl<'a> Polling<'a> {
             taken,
             count: 0,
             has_polled: false,
+            next_table: 0,
         })
     }
 
@@ -81,13 +84,22 @@ impl<'a> Polling<'a> {
         Ok(messages)
     }
 
+    fn forget_marked(&mut self, recorded: u64) {
+        let marked = self.taken.partition_point(|(number, _)| *number <= recorded);
+        self.taken.drain(..marked);
+    }
+
     /// Returns whether it found rows.
     async fn poll(&mut self, confirmed: &mut watch::Receiver<u64>) -> Result<bool> {
         let Settings { sql, slot, outbox, .. } = self.settings;
-        let recorded = *confirmed.borrow();
-        while self.taken.pop_front_if(|(number, _)| *number <= recorded).is_some() {}
+        self.forget_marked(*confirmed.borrow());
         let mut crowded = Vec::new();
-        for table in &outbox.tables {
+        for _ in 0..outbox.tables.len() {
+            if self.pages.iter().map(|page| page.ids.len()).sum::<usize>() >= poll::MAX_ROWS {
+                break;
+            }
+            let table = &outbox.tables[self.next_table];
+            self.next_table = (self.next_table + 1) % outbox.tables.len();
             let taken = self.taken.iter().filter(|(_, row)| row.table == *table.name());
             // To drain, every waiting row is listed at once, so that a busy writer cannot keep the relay running.
             let found = match self.settings.ends_when_drained {
@@ -103,6 +115,8 @@ impl<'a> Polling<'a> {
             }
         }
         if !crowded.is_empty() {
+            // A list has its tables in the outbox's order, and cannot leave out the rows that are under way.
+            crowded.sort_by_key(|table| table.name());
             let count = self.count;
             confirmed.wait_for(|recorded| *recorded >= count).await.ok();
             self.list(&crowded).await?;
@@ -114,7 +128,14 @@ impl<'a> Polling<'a> {
         let Settings { server, sql, slot, outbox, .. } = self.settings;
         let parts = tables.iter().map(|table| Part::new(table, poll::condition(slot, table))).collect();
         let scope = Scope { parts, with_order: true, prefers_index: true, ..Scope::default() };
-        let list = async |audit: &mut Audit<'_>| sql.patiently("BEGIN", audit.list(&audit.rows, slot, 0)).await;
+        let list = async |audit: &mut Audit<'_>| {
+            let listed = async {
+                // A relay that was frozen may have left a list behind.
+                row_lists::clear(sql, slot).await?;
+                audit.list(&audit.rows, slot, 0).await
+            };
+            sql.patiently("BEGIN", listed).await
+        };
         if Audit::run(server, sql, scope, list).await? > 0 {
             self.listed = Some(Rows::new(sql, outbox, slot, 0, None));
         }
@@ -138,11 +159,14 @@ impl Fetch for Polling<'_> {
                 tokio::time::timeout(rest, self.settings.sql.notified()).await.ok();
             }
         };
+        self.forget_marked(*confirmed.borrow());
         let mut events = Vec::new();
         for mut message in messages {
             self.count += 1;
             message.sequence = self.count;
-            self.taken.extend(message.row.clone().map(|row| (self.count, row)));
+            if let Some(row) = &message.row {
+                self.taken.push_back((self.count, row.clone()));
+            }
             events.push(SourceEvent::Message(message));
             events.push(SourceEvent::Reached(Checkpoint::after(self.count)));
         }

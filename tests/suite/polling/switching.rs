@@ -1,0 +1,84 @@
+//! From polling to the WAL, and back.
+
+use std::{
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
+
+use super::*;
+
+#[test]
+fn switching_between_polling_and_the_wal_under_a_live_writer_loses_and_repeats_nothing() {
+    let scene = Scene::new();
+    scene.pg.run(&sql_file("poll_index.sql"));
+    let mut client = scene.pg.connect();
+    let (keep_writing, until_dropped) = mpsc::channel::<()>();
+    let writer = thread::spawn(move || {
+        let mut last = 0;
+        while until_dropped.recv_timeout(Duration::from_millis(5)) == Err(RecvTimeoutError::Timeout) {
+            last += 1;
+            client.batch_execute(&insert(last..=last)).unwrap();
+        }
+        last
+    });
+    for flags in [&POLL[..], &[], &POLL, &[], &POLL] {
+        let relay = scene.relay(flags);
+        let newest = *scene.rows().last().unwrap_or(&0);
+        wait_for("new rows to arrive", || scene.arrived().contains(&(newest + 20)));
+        assert_eq!(scene.pg.holds("EXISTS (SELECT FROM pg_replication_slots)"), flags.is_empty());
+        relay.stop();
+    }
+    drop(keep_writing);
+    let last = writer.join().unwrap();
+    scene.drain(&POLL);
+    scene.expect_once(1..=last);
+    assert_eq!(scene.json(&["verify"])["counts"]["delivered"], last);
+}
+
+#[test]
+fn a_relay_of_the_other_source_stands_by_and_held_messages_survive_the_switch() {
+    let scene = Scene::new();
+    let hold = ["--on-failure", "hold-aggregate"];
+    let poller = scene.relay(&polling(&hold));
+    scene.insert_unroutable(1..=1);
+    scene.insert(2..=2);
+    scene.expect_once([2]);
+    let reader = scene.spawn(&hold);
+    reader.wait_for_log("standing by");
+    poller.stop();
+    reader.wait_for_log("relaying");
+    scene.insert(17..=18);
+    scene.expect_once([18]);
+    let poller = scene.spawn(&polling(&hold));
+    poller.wait_for_log("standing by");
+    reader.stop();
+    poller.wait_for_log("relaying");
+    scene.bind_the_rest();
+    scene.run(&["held", "retry", "--all", "--yes"]);
+    wait_until_marked(&scene);
+    scene.expect_once([1, 17]);
+}
+
+#[test]
+fn a_slot_with_messages_whose_rows_are_gone_is_not_given_up_for_polling() {
+    let scene = Scene::new();
+    scene.drain(&[]);
+    scene.pg.run(&format!("{}; DELETE FROM outbox_messages", insert(1..=1)));
+    scene.spawn(&POLL).fails(&["polling would never find them", "--exit-when-drained"]);
+    scene.drain(&[]);
+    scene.drain(&POLL);
+    scene.expect_once([1]);
+}
+
+#[test]
+fn a_mark_that_the_wal_relay_distrusted_is_not_trusted_by_switching_to_polling() {
+    let scene = Scene::new();
+    scene.pg.run("ALTER TABLE outbox_messages DROP status, ADD processed boolean");
+    scene.insert_with(1..=1, &[("published_at", "now()")]);
+    scene.drain(&["--start-from", "table"]);
+    scene.insert_with(2..=2, &[("published_at", "now()")]);
+    scene.spawn(&POLL).fails(&["--sent-when"]);
+    scene.drain(&polling(&["--sent-when", "processed=true"]));
+    scene.expect_once(1..=2);
+}
