@@ -50,7 +50,7 @@ enum Command {
     /// Look into the slot, or change it
     #[command(subcommand)]
     Slot(slot::Command),
-    /// Manage messages that were set aside
+    /// Manage messages that were set aside or scheduled
     #[command(subcommand)]
     Held(held::Command),
     /// Check that each row of the table was delivered, and list those that were missed

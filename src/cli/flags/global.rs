@@ -17,28 +17,28 @@ use crate::{
 
 #[derive(Args)]
 pub struct Global {
-    /// The replication slot, which is the delivery cursor
+    /// The replication slot's name. With --source poll it only names the relay
     #[arg(long, global = true, value_name = "NAME", help_heading = "Connections")]
     pub slot: Option<SlotName>,
     /// Postgres, as a URL, a JDBC URL or a list of key=value [default: DATABASE_URL, then the PG* variables]
     #[arg(long, global = true, value_name = "URL", help_heading = "Connections")]
     database_url: Option<String>,
-    /// Read it from this file, at every connection
+    /// Read the Postgres URL from this file, again at every connection
     #[arg(long, global = true, value_name = "FILE", conflicts_with = "database_url", help_heading = "Connections")]
     database_url_file: Option<PathBuf>,
     /// RabbitMQ; separate several nodes with commas [default: AMQP_URL, then amqp://localhost]
     #[arg(long, global = true, value_name = "URL", help_heading = "Connections")]
     amqp_url: Option<String>,
-    /// Read it from this file, at every connection
+    /// Read the AMQP URL from this file, again at every connection
     #[arg(long, global = true, value_name = "FILE", conflicts_with = "amqp_url", help_heading = "Connections")]
     amqp_url_file: Option<PathBuf>,
     /// RabbitMQ's stream port, for --stream [default: rabbitmq-stream://localhost]
     #[arg(long, global = true, value_name = "URL", help_heading = "Connections")]
     stream_url: Option<String>,
-    /// Read it from this file, at every connection
+    /// Read the stream URL from this file, again at every connection
     #[arg(long, global = true, value_name = "FILE", conflicts_with = "stream_url", help_heading = "Connections")]
     stream_url_file: Option<PathBuf>,
-    /// At debug there is a line for each message
+    /// How much to log. At debug there is a line for each message
     #[arg(long, global = true, value_name = "LEVEL", default_value = "info", help_heading = "Logging")]
     pub log_level: LogLevel,
     /// How log lines are written to stderr

@@ -28,7 +28,7 @@ pub struct Creation {
 
 #[derive(Args)]
 pub struct Failover {
-    /// Do not make it a failover slot on Postgres 17 and later
+    /// Do not make a new slot a failover slot on Postgres 17 and later
     #[arg(long, help_heading = "First start")]
     pub no_failover: bool,
 }

@@ -52,10 +52,10 @@ pub struct Outbox {
     /// A row was already sent if this column has this value, or with no value if it is not NULL
     #[arg(long, value_name = "COLUMN[=VALUE]", value_delimiter = '\n', value_parser = item(str::parse::<Mark>))]
     sent_when: Vec<Item<Mark>>,
-    /// A row that is in the table with this value is left alone: neither sent from there nor pruned
+    /// A row with this value was given up on, so it is neither sent from the table nor pruned
     #[arg(long, value_name = "COLUMN[=VALUE]", value_delimiter = '\n', value_parser = item(str::parse::<Mark>))]
     failed_when: Vec<Item<Mark>>,
-    /// Let messages with these routing keys go when no queue is bound; * and # as in a binding
+    /// Drop messages with these routing keys when no queue is bound for them. * and # work as in a binding
     #[arg(long, value_name = "PATTERN", value_delimiter = ',', value_parser = item(name))]
     allow_unroutable: Vec<Item<String>>,
     /// Add CloudEvents 1.0 attributes, in binary mode

@@ -22,13 +22,13 @@ pub struct Relay {
     /// What to do with a message that the broker refuses
     #[arg(long, value_name = "POLICY", default_value = "wait")]
     on_failure: OnFailure,
-    /// Attempts at a held message before it counts as failed
+    /// How often to try a held message before it counts as failed
     #[arg(long, value_name = "COUNT", default_value_t = 10, value_parser = up_to(1_000_000))]
     max_attempts: u32,
-    /// Messages that may be read and not yet acknowledged
+    /// How many messages may be read and not yet acknowledged
     #[arg(long, value_name = "COUNT", default_value_t = Rules::MAX_MESSAGES as u32, value_parser = up_to(1_000_000))]
     max_in_flight: u32,
-    /// The same limit in bytes; one message of any size always fits
+    /// Bytes that may be read and not yet acknowledged. One message of any size always fits
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(Rules::MAX_BYTES as u64))]
     max_in_flight_bytes: ByteSize,
     /// Messages of one aggregate that may be unacknowledged. Above 1, a full queue can put them out of order
@@ -43,7 +43,7 @@ pub struct Relay {
     /// Delete delivered rows once they are this old, as in 7d
     #[arg(long, value_name = "AGE", value_parser = duration)]
     retention: Option<Duration>,
-    /// Detach expired partitions for archiving, and delete nothing
+    /// With --retention: detach expired partitions for archiving, and delete nothing
     #[arg(long, requires = "retention")]
     retention_detach: bool,
     /// If the table does not exist yet, wait until the application's migrations have made it
@@ -55,7 +55,7 @@ pub struct Relay {
     /// Deliver what is committed at launch, then exit
     #[arg(long)]
     exit_when_drained: bool,
-    /// How long to drain after SIGTERM
+    /// How long to wait for the broker's acknowledgements after SIGTERM
     #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration)]
     shutdown_timeout: Duration,
     /// Serve /metrics, /healthz and /readyz here, as in 127.0.0.1:9464
