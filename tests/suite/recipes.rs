@@ -27,12 +27,12 @@ struct Recipe<'a> {
     headers: Value,
 }
 
-/// The documented flags, without those that choose the rows of a first start.
+/// The documented flags, without the slot and the choice to send none of the table's rows.
 fn documented_flags(slot: &str) -> Vec<String> {
     let page = fs::read_to_string(project("docs/recipes.md")).unwrap();
     let command = page.split("```").find(|block| block.starts_with(&format!("sh\noutbox-cdc --slot {slot} ")));
     let words = shell_words::split(command.unwrap()).unwrap();
-    let first_start = ["--slot", "--start-from", "--sent-when", "--failed-when"];
+    let first_start = ["--slot", "--start-from"];
     words[2..].chunks(2).filter(|flag| !first_start.contains(&flag[0].as_str())).flatten().cloned().collect()
 }
 

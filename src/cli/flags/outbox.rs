@@ -11,9 +11,9 @@ use crate::outbox::{
     shard::Shard,
 };
 
-/// One value of a repeatable flag. An empty one says on purpose that there are none.
+/// What one use of a repeatable flag gives. An empty one says on purpose that there is nothing.
 #[derive(Clone)]
-struct Item<T>(Option<T>);
+struct Item<T>(Vec<T>);
 
 /// What a slot relays and where to. A command takes what is not given from the relay's last start.
 #[derive(Args, Clone, Default)]
@@ -41,19 +41,19 @@ pub struct Outbox {
     #[arg(long, value_name = "NAME[=HEADER]", value_delimiter = ',', value_parser = item(header_column))]
     header_column: Vec<Item<(String, String)>>,
     /// Give a role a constant or a computed value, as in content_type=application/json
-    #[arg(long, value_name = "ROLE=TEMPLATE", value_delimiter = '\n', value_parser = item(set))]
+    #[arg(long, value_name = "ROLE=TEMPLATE", value_parser = lines(set))]
     set: Vec<Item<(Role, String)>>,
     /// Add a header with a constant or a computed value, as in origin=billing
-    #[arg(long, value_name = "NAME=TEMPLATE", value_delimiter = '\n', value_parser = item(header))]
+    #[arg(long, value_name = "NAME=TEMPLATE", value_parser = lines(header))]
     header: Vec<Item<(String, String)>>,
     /// Leave out the rows that have this value
-    #[arg(long, value_name = "COLUMN=VALUE", value_delimiter = '\n', value_parser = item(str::parse::<Mark>))]
+    #[arg(long, value_name = "COLUMN=VALUE", value_parser = lines(str::parse::<Mark>))]
     skip_when: Vec<Item<Mark>>,
     /// A row was already sent if this column has this value, or with no value if it is not NULL
-    #[arg(long, value_name = "COLUMN[=VALUE]", value_delimiter = '\n', value_parser = item(str::parse::<Mark>))]
+    #[arg(long, value_name = "COLUMN[=VALUE]", value_parser = lines(str::parse::<Mark>))]
     sent_when: Vec<Item<Mark>>,
     /// A row with this value was given up on, so it is neither sent from the table nor pruned
-    #[arg(long, value_name = "COLUMN[=VALUE]", value_delimiter = '\n', value_parser = item(str::parse::<Mark>))]
+    #[arg(long, value_name = "COLUMN[=VALUE]", value_parser = lines(str::parse::<Mark>))]
     failed_when: Vec<Item<Mark>>,
     /// Drop messages with these routing keys when no queue is bound for them. * and # work as in a binding
     #[arg(long, value_name = "PATTERN", value_delimiter = ',', value_parser = item(name))]
@@ -85,7 +85,7 @@ enum SourceFlag {
 }
 
 fn values<T>(items: Vec<Item<T>>) -> impl Iterator<Item = T> {
-    items.into_iter().filter_map(|item| item.0)
+    items.into_iter().flat_map(|item| item.0)
 }
 
 fn list_or<T>(items: Vec<Item<T>>, base: Vec<T>) -> Vec<T> {
@@ -97,7 +97,7 @@ impl Outbox {
     pub fn over(&self, mut base: Definition) -> Definition {
         let flags = self.clone();
         for (given, roles) in [(flags.column, &mut base.columns), (flags.set, &mut base.set)] {
-            if given.iter().any(|item| item.0.is_none()) {
+            if given.iter().any(|item| item.0.is_empty()) {
                 roles.clear();
             }
             roles.extend(values(given));
@@ -125,7 +125,9 @@ impl Outbox {
             cloudevents: flags.cloudevents.unwrap_or(base.cloudevents),
             message_prefix: flags.message_prefix.or(base.message_prefix).filter(|prefix| !prefix.is_empty()),
             shard: flags.shard.or(base.shard),
-            stream: flags.stream.map_or(base.stream, |given| given.0.map(|name| StreamTarget { name, partitions })),
+            stream: flags
+                .stream
+                .map_or(base.stream, |given| given.0.into_iter().next().map(|name| StreamTarget { name, partitions })),
             ..base
         }
     }
@@ -174,7 +176,21 @@ impl Outbox {
 }
 
 fn item<T>(parse: fn(&str) -> Result<T, String>) -> impl Fn(&str) -> Result<Item<T>, String> + Clone {
-    move |text| if text.trim().is_empty() { Ok(Item(None)) } else { parse(text).map(|value| Item(Some(value))) }
+    move |text| if text.trim().is_empty() { Ok(Item(Vec::new())) } else { parse(text).map(|value| Item(vec![value])) }
+}
+
+/// For values that may contain commas. Each line is one value, and an indented line continues the one before it.
+fn lines<T>(parse: fn(&str) -> Result<T, String>) -> impl Fn(&str) -> Result<Item<T>, String> + Clone {
+    move |text| {
+        let mut values: Vec<String> = Vec::new();
+        for line in text.lines().filter(|line| !line.trim().is_empty()) {
+            match values.last_mut() {
+                Some(value) if line.starts_with([' ', '\t']) => *value += &format!("\n{line}"),
+                _ => values.push(line.into()),
+            }
+        }
+        values.iter().map(|value| parse(value)).collect::<Result<_, _>>().map(Item)
+    }
 }
 
 fn name(text: &str) -> Result<String, String> {
