@@ -68,17 +68,21 @@ fn a_promotion_under_load_loses_nothing() {
 }
 
 #[test]
-fn an_absent_standby_that_holds_back_the_slot_is_reported() {
+fn a_new_slot_is_a_failover_slot_where_postgres_has_them() {
     let scene = Scene::new();
-    let relay = scene.relay(&[]);
+    scene.run(&["init"]);
     let is_failover_slot =
         "coalesce((SELECT to_jsonb(s)->>'failover' FROM pg_replication_slots s WHERE slot_name = '{}')::bool, false)";
     assert_eq!(scene.pg.holds(&is_failover_slot.replace("{}", "orders_outbox")), scene.pg.version() >= 17);
     scene.run(&["init", "--slot", "opted_out", "--no-failover"]);
     assert!(!scene.pg.holds(&is_failover_slot.replace("{}", "opted_out")));
-    if scene.pg.version() < 17 {
-        return;
-    }
+}
+
+#[test]
+#[cfg_attr(feature = "before-postgres-17", ignore = "failover slots need Postgres 17")]
+fn an_absent_standby_that_holds_back_the_slot_is_reported() {
+    let scene = Scene::new();
+    let relay = scene.relay(&[]);
     let mut standby = scene.pg.standby(&SYNCING);
     scene.pg.set("synchronized_standby_slots", "standby");
     standby.stop("fast");
