@@ -18,10 +18,7 @@ fn a_message_with_no_queue_is_kept_named_and_delivered_once_bound() {
     let commit = scene.wal_end();
     scene.insert(52..=100);
     relay.wait_for_metric("messages_retried_total", |count| count >= 4.0);
-    assert_mentions(
-        &relay.log(),
-        &[&id(51), "other.thing", "o-3", &scene.exchange, "NO_ROUTE", "bind a queue", "held add"],
-    );
+    relay.wait_for_each(&[&id(51), "other.thing", "o-3", &scene.exchange, "NO_ROUTE", "bind a queue", "held add"]);
     assert!(scene.pg.holds(&format!("{CONFIRMED} < '{commit}'")));
     scene.expect_once(1..=50);
     relay.stop();
@@ -35,7 +32,7 @@ fn a_return_among_many_in_flight_is_pinned_on_the_right_message() {
     let scene = Scene::on(Postgres::start(&[]), Rabbit::shared(), "quorum");
     // The route is proved by the first message, and then fails for one aggregate only.
     scene.queue.bind(&scene.exchange, "good");
-    let relay = scene.relay(&["--routing-key", "{aggregate_id}"]);
+    let relay = scene.relay(&["--routing-key", "{aggregate_id}", "--max-in-flight-per-aggregate", "400"]);
     scene.insert_with(1..=400, &[("aggregate_id", "CASE n WHEN 200 THEN 'bad' ELSE 'good' END")]);
     relay.wait_for_metric("messages_retried_total", |count| count >= 4.0);
     assert!(relay.log().lines().filter(|line| line.contains("refused")).all(|line| line.contains(&id(200))));
@@ -48,10 +45,14 @@ fn a_return_among_many_in_flight_is_pinned_on_the_right_message() {
 
     scene.queue.bind(&scene.exchange, "bad");
     scene.wait_until_confirmed();
-    wait_for("it and those behind it", || scene.arrived().len() > before.len() + 200);
-    let arrived = scene.arrived();
-    assert_eq!(arrived[before.len()..], (200..=400).collect::<Vec<_>>());
-    println!("{} overtook the refused message, and each came once more", before.len() - 199);
+    // Only the refused message's own aggregate has to wait for it, and nothing that passed it comes again.
+    let mut arrived = Vec::new();
+    wait_for("it and those behind it", || {
+        arrived = scene.arrived();
+        arrived.len() >= 400
+    });
+    arrived.retain(|number| *number != 200);
+    assert_eq!(arrived, (1..=400).filter(|number| *number != 200).collect::<Vec<_>>());
 }
 
 #[test]
@@ -104,7 +105,7 @@ fn a_deleted_or_forbidden_exchange_names_the_row_until_it_is_fixed() {
     scene.queue.delete_exchange(&scene.exchange);
     scene.insert(4..=6);
     relay.wait_for_log("no_destination");
-    assert_mentions(&relay.log(), &[&id(1), &id(4), "set_permissions", "declare the exchange"]);
+    relay.wait_for_each(&[&id(1), &id(4), "set_permissions", "declare the exchange"]);
     scene.queue.bind(&scene.exchange, "#");
     scene.expect_once(4..=6);
     assert_eq!(relay.metric("reconnects_total broker"), 0.0);
@@ -157,8 +158,8 @@ fn a_long_alarm_is_reported_and_holds_up_neither_postgres_nor_a_shutdown() {
     scene.rabbit.set_memory_alarm(true);
     scene.insert(1..=100);
     relay.wait_for_log("blocked publishing");
-    relay.wait_for_log("closing the replication connection");
-    scene.pg.wait_until("NOT EXISTS (SELECT FROM pg_stat_replication)");
+    // Together these take longer than wal_sender_timeout.
+    scene.wait_for_feedback();
     let status = scene.status();
     assert!(
         status["active"] == true
@@ -168,7 +169,6 @@ fn a_long_alarm_is_reported_and_holds_up_neither_postgres_nor_a_shutdown() {
     assert_eq!((broker.accepted(), relay.metric("reconnects_total postgres")), (1, 0.0));
     scene.spawn(&["doctor"]).fails(&["blocks publishers"]);
 
-    // The transaction is read again from its start, and what was in the window is not repeated.
     scene.rabbit.set_memory_alarm(false);
     scene.expect_once(1..=100);
     scene.wait_until_confirmed();

@@ -74,7 +74,7 @@ fn a_kill_halfway_through_a_copy_loses_none_of_its_rows() {
     let mut copy = client
         .copy_in("COPY outbox_messages (outbox_id, aggregate_type, aggregate_id, event_type, payload_json) FROM STDIN")
         .unwrap();
-    (1..=10_000).for_each(|number| writeln!(copy, "{}\torder\t1\torder.copied\t{{}}", id(number)).unwrap());
+    (1..=10_000).for_each(|number| writeln!(copy, "{}\torder\t{number}\torder.copied\t{{}}", id(number)).unwrap());
     copy.finish().unwrap();
     relay.wait_for_metric("messages_published_total", |count| count > 200.0);
     relay.kill();

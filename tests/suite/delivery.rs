@@ -124,9 +124,9 @@ fn exit_when_drained_fails_if_a_signal_comes_first_and_changed_flags_are_named()
     let scene = Scene::new();
     scene.drain(&["--routing-key", "order.all"]);
     scene.insert_unroutable(1..=1);
-    let job = scene.relay(&["--exit-when-drained"]);
+    let job = scene.relay(&["--exit-when-drained", "--routing-key", "{event_type}"]);
     job.signal(Signal::TERM);
-    job.fails(&["before the outbox was drained", "the slot last had", "--routing-key order.all"]);
+    job.fails(&["before the outbox was drained", "--routing-key changed from order.all"]);
 }
 
 #[test]

@@ -55,11 +55,10 @@ fn a_large_row_that_trickles_in_and_out_is_intact() {
         1..=3,
         &[("payload_json", "to_jsonb((SELECT string_agg(md5((n * i)::text), '') FROM generate_series(1, 20000) i))")],
     );
-    // On a busy machine the trickle can miss a deadline, and a message then comes twice.
     wait_for("the last row", || scene.arrived().contains(&3));
     let payloads = scene.pg.column("SELECT payload_json FROM outbox_messages ORDER BY outbox_id");
     assert!(scene.received().iter().all(|message| message.text() == payloads[message.number() as usize - 1]));
-    scene.expect(1..=3);
+    scene.expect_once(1..=3);
 }
 
 #[test]
@@ -72,7 +71,7 @@ fn two_million_rows_in_one_transaction_fit_in_48_megabytes() {
     wait_up_to(Duration::from_secs(900), "every row", || scene.pg.holds(&passed));
     println!("peak memory: {} MB", relay.peak_megabytes());
     assert!(relay.peak_megabytes() <= 48);
-    assert!(scene.queue.depth() >= 2_000_000);
+    assert_eq!(scene.queue.depth(), 2_000_000);
 }
 
 #[test]

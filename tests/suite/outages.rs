@@ -52,7 +52,7 @@ fn a_stream_waits_out_a_disk_alarm_and_doctor_sees_it() {
     assert_mentions(&stream_faults(&streamed, &[]), &["alarms", "disk alarm", "free disk space"]);
     let relay = scene.spawn(&streamed.flags(&[]));
     relay.wait_for_log("disk alarm");
-    assert_mentions(&relay.log(), &["free disk space"]);
+    relay.wait_for_each(&["free disk space"]);
     scene.rabbit.set_disk_alarm(false);
     relay.wait_for_log("relaying");
     scene.rabbit.set_memory_alarm(true);
@@ -242,6 +242,9 @@ fn a_topic_permission_that_refuses_a_key_gets_its_own_fix() {
     assert_mentions(&findings(&scene, &["--routing-key", "other"], "fault"), &["'other'", "set_topic_permissions"]);
     assert_eq!(findings(&scene, &["--routing-key", "order"], "fault"), "");
     assert_mentions(&findings(&scene, &[], "warning"), &["list_topic_permissions"]);
+    let relay = scene.relay(&[]);
+    scene.insert_unroutable(1..=1);
+    relay.wait_for_log("set_topic_permissions");
 }
 
 #[test]

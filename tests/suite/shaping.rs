@@ -218,7 +218,8 @@ fn an_expiration_of_sixty_days_and_a_delay_that_a_flag_asks_for_are_honoured() {
     scene.wait_until_confirmed();
     relay.stop();
 
-    let _relay = scene.relay(&["--set", "expiration=60d", "--header", "x-delay=5000"]);
+    let _relay =
+        scene.relay(&["--set", "expiration=60d", "--header", "x-delay=5000", "--column", "", "--header-column", ""]);
     scene.insert(4..=4);
     let message = scene.take(1).remove(0);
     assert_eq!(property(message.properties.expiration()), Some("5184000000"));

@@ -25,6 +25,7 @@ pub fn are_supported(scene: &Scene) -> bool {
 }
 
 #[test]
+#[cfg_attr(feature = "before-postgres-15", ignore = "shards need Postgres 15")]
 fn every_row_and_tableless_message_belongs_to_one_shard_with_its_aggregate() {
     for (kind, aggregate) in [
         ("varchar(100)", "'é-' || nullif(n % 16, 0)"),
@@ -36,9 +37,6 @@ fn every_row_and_tableless_message_belongs_to_one_shard_with_its_aggregate() {
             "ALTER TABLE outbox_messages DROP aggregate_id, ADD aggregate_id {kind}; {}",
             sql_file("emit.sql")
         ));
-        if !are_supported(&scene) {
-            return;
-        }
         scene.insert_with(1..=32, &[("aggregate_id", aggregate)]);
         on_each(3, |shard| drop(scene.run(&[&["init"], shard].concat())));
         scene.insert_with(33..=64, &[("aggregate_id", aggregate)]);
@@ -57,11 +55,9 @@ fn every_row_and_tableless_message_belongs_to_one_shard_with_its_aggregate() {
 }
 
 #[test]
+#[cfg_attr(feature = "before-postgres-15", ignore = "shards need Postgres 15")]
 fn doctor_reset_and_prune_respect_shards() {
     let scene = Scene::new();
-    if !are_supported(&scene) {
-        return;
-    }
     let [first, second] = [flags(0, 2), flags(1, 2)];
     let [first, second] = [&first, &second].map(|flags| flags.each_ref().map(String::as_str));
     scene.insert(1..=32);
@@ -81,11 +77,9 @@ fn doctor_reset_and_prune_respect_shards() {
 }
 
 #[test]
+#[cfg_attr(feature = "before-postgres-15", ignore = "shards need Postgres 15")]
 fn the_count_can_be_changed_while_the_application_writes() {
     let scene = Scene::new();
-    if !are_supported(&scene) {
-        return;
-    }
     on_each(2, |shard| scene.drain(shard));
     // The writer goes on until the sender is dropped, which a failed step does too.
     let (mut client, (writing, stop)) = (scene.pg.connect(), mpsc::channel::<()>());
@@ -97,17 +91,35 @@ fn the_count_can_be_changed_while_the_application_writes() {
         let before = scene.rows().len();
         wait_for("the writer", || scene.rows().len() > before + AGGREGATES as usize);
     };
+    // The row that is being written may fall on either side.
+    let written = || scene.rows().len() as u64;
     more_rows();
+    let before_new_slots = written();
     on_each(3, |shard| drop(scene.run(&[&["init", "--start-from", "now"], shard].concat())));
+    let after_new_slots = written() + 1;
     scene.spawn(&["doctor", "--slot", "shard_0_of_2"]).fails(&["overlap"]);
     more_rows();
+    let before_last_drain = written();
     on_each(2, |shard| scene.drain(shard));
+    let after_last_drain = written() + 1;
     more_rows();
     on_each(2, |shard| drop(scene.run(&["slot", "drop", "--yes", shard[0], shard[1]])));
     on_each(3, |shard| scene.drain(shard));
     drop(writing);
     let written = writer.join().unwrap();
     on_each(3, |shard| scene.drain(shard));
-    assert!(scene.expect_in(Order::Aggregate, 1..=written) > 0, "the overlap comes twice");
+    let arrived = scene.arrived();
+    for number in 1..=written {
+        let copies = arrived.iter().filter(|other| **other == number).count();
+        let expected = if number <= before_new_slots || number > after_last_drain {
+            1..=1
+        } else if number > after_new_slots && number <= before_last_drain {
+            2..=2
+        } else {
+            1..=2
+        };
+        assert!(expected.contains(&copies), "{number} came {copies} times");
+    }
+    scene.expect_in(Order::Aggregate, 1..=written);
     scene.run(&["doctor", "--slot", "shard_0_of_3"]);
 }

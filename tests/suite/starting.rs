@@ -31,7 +31,8 @@ fn first_start_sends_the_waiting_rows_by_version_and_creation() {
             ],
         );
     }
-    let _relay = scene.relay(&[]);
+    scene.spawn(&[]).fails(&["status=retrying: 1", "--sent-when"]);
+    let _relay = scene.relay(&["--sent-when", "status=published", "--failed-when", "status=failed"]);
     scene.insert(5..=5);
 
     let messages = scene.take(5);
@@ -91,14 +92,16 @@ fn the_printed_statements_are_all_that_an_unprivileged_relay_needs() {
 }
 
 #[test]
-fn someone_elses_slot_needs_only_replication_and_select() {
+fn someone_elses_slot_needs_only_replication_select_and_the_schema() {
     let mut scene = Scene::new();
     scene.insert(1..=1);
     scene.create_slot_by_hand();
     scene.pg.run("CREATE ROLE reader LOGIN REPLICATION; GRANT SELECT ON outbox_messages TO reader");
     scene.database_url = scene.pg.url().replace("postgres@", "reader@");
     scene.insert(2..=2);
-    scene.spawn(&["--on-failure", "hold-message"]).fails(&["--on-failure", "init --sql"]);
+    let statement = r#"CREATE SCHEMA outbox_cdc AUTHORIZATION "reader";"#;
+    scene.spawn(&[]).fails(&[statement]);
+    scene.pg.run(statement);
     let relay = scene.relay(&[]);
     scene.expect_once([2]);
     scene.wait_until_confirmed();
@@ -107,7 +110,7 @@ fn someone_elses_slot_needs_only_replication_and_select() {
 
     scene.drop_slot_by_hand();
     scene.spawn(&[]).fails(&LOST);
-    assert!(scene.pg.holds(NOTHING_MADE));
+    assert!(scene.pg.holds("NOT EXISTS (SELECT FROM pg_replication_slots)"));
 }
 
 #[test]

@@ -248,7 +248,7 @@ fn deduplication_is_used_only_on_a_connection_to_the_leader() {
 
     go_through(&mut streamed, Proxy::to(other));
     let relay = streamed.relay(&[]);
-    assert_mentions(&relay.log(), &["leader", "can repeat messages", "advertised_host"]);
+    relay.wait_for_each(&["leader", "can repeat messages", "advertised_host"]);
     streamed.proxy.set(Mode::Deaf);
     streamed.proxy.swallow(&id(3));
     streamed.scene.insert(3..=3);
@@ -268,7 +268,7 @@ fn a_message_too_large_for_a_frame_is_named_and_its_retry_and_a_replay_are_not_d
     scene.insert_with(1..=1, &[("payload_json", "to_jsonb(repeat('x', 2000000))")]);
     scene.insert(2..=AGGREGATES + 2);
     scene.wait_until_confirmed();
-    assert_mentions(&relay.log(), &[&id(1), "frame_max"]);
+    relay.wait_for_each(&[&id(1), "frame_max"]);
     scene.run(&["held", "retry", &id(1), "--payload", "{}", "--yes"]);
     wait_for("the release", || scene.json(&["held", "list"])["total"] == 0);
     scene.run(&["replay", "--id", &id(2), "--stream-url", &streamed.url, "--yes"]);
@@ -284,7 +284,7 @@ fn a_super_stream_keeps_each_aggregate_in_one_partition_exactly_once() {
     let flags = streamed.flags(&["--partitions", "3", "--max-in-flight", "50"]);
     let mut first = scene.spawn(&[&flags[..], &["--exit-when-drained"]].concat());
     if first.exit_code() != Some(0) {
-        assert_mentions(&first.log(), &["RabbitMQ 3.13", "add_super_stream"]);
+        first.wait_for_each(&["RabbitMQ 3.13", "add_super_stream"]);
         let ctl = format!(
             r#"rabbit_stream_manager:create_super_stream(<<"/">>, <<"{name}">>,
                [<<"{name}-0">>, <<"{name}-1">>, <<"{name}-2">>], #{{}}, [<<"0">>, <<"1">>, <<"2">>], <<"t">>)."#

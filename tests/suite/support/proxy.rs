@@ -131,9 +131,11 @@ fn pump(
         if state.swallow.take_if(|text| !is_answer && contains(bytes, text)).is_some() {
             continue;
         }
-        let step = if state.mode == Mode::Trickle { 7 } else { usize::MAX };
+        // Tiny pieces throughout would take so long on a busy machine that the relay's deadlines would pass.
+        let (head, rest) = bytes.split_at(if state.mode == Mode::Trickle { length.min(512) } else { 0 });
+        let step = if state.mode == Mode::Trickle { 1021 } else { usize::MAX };
         drop(state);
-        if length == 0 || bytes.chunks(step).try_for_each(|piece| to.write_all(piece)).is_err() {
+        if length == 0 || head.chunks(7).chain(rest.chunks(step)).try_for_each(|piece| to.write_all(piece)).is_err() {
             to.shutdown(Shutdown::Both).ok();
             return;
         }

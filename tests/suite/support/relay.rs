@@ -45,6 +45,13 @@ impl Relay {
     }
 
     #[track_caller]
+    pub fn wait_for_each(&self, phrases: &[&str]) {
+        for phrase in phrases {
+            self.wait_for_log(phrase);
+        }
+    }
+
+    #[track_caller]
     pub fn wait_for_logs(&self, phrase: &str, times: usize) {
         wait_for(phrase, || {
             let log = self.log();

@@ -55,7 +55,21 @@ pub fn sql_file(name: &str) -> String {
     fs::read_to_string(project("sql").join(name)).unwrap()
 }
 
+/// Fails the test at its end if a message that arrived once has come again since the queue was last read.
+#[derive(Default)]
+struct LateDuplicates(Option<(Queue, HashSet<String>)>);
+
+impl Drop for LateDuplicates {
+    fn drop(&mut self) {
+        if let Some((queue, ids)) = self.0.take().filter(|_| !thread::panicking()) {
+            queue.take_all(|message| assert!(!ids.contains(message.id()), "{} came again", message.id()));
+        }
+    }
+}
+
 pub struct Scene {
+    /// First, so that it is dropped while the broker still runs.
+    late_duplicates: RefCell<LateDuplicates>,
     pub pg: Postgres,
     pub rabbit: Arc<Rabbit>,
     pub exchange: String,
@@ -78,6 +92,7 @@ impl Scene {
         queue.declare(queue_kind, None);
         queue.bind(&exchange, "order.#");
         Self {
+            late_duplicates: RefCell::default(),
             database_url: pg.url(),
             amqp_url: rabbit.url(),
             pg,
@@ -294,6 +309,7 @@ impl Scene {
 
     /// Everything that has reached the queue so far, in order.
     pub fn received(&self) -> Vec<Received> {
+        self.late_duplicates.borrow_mut().0 = None;
         self.queue.take_all(|message| self.received.borrow_mut().push(message));
         self.received.borrow().clone()
     }
@@ -324,7 +340,9 @@ impl Scene {
 
     #[track_caller]
     pub fn expect_once(&self, committed: impl IntoIterator<Item = u64>) {
-        assert_eq!(self.expect(committed), 0, "duplicates");
+        let committed: Vec<u64> = committed.into_iter().collect();
+        assert_eq!(self.expect(committed.iter().copied()), 0, "duplicates");
+        self.late_duplicates.borrow_mut().0 = Some((self.queue.clone(), committed.into_iter().map(id).collect()));
     }
 
     /// Waits for that many messages, and forgets them.
