@@ -196,7 +196,7 @@ impl<'a> Round<'a> {
         if self.stop.is_cancelled() {
             return Ok(Ending::Stopped);
         }
-        Housekeeping::finish(self, &record).await?;
+        housekeeping.finish().await?;
         Ok(ending)
     }
 

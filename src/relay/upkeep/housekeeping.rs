@@ -56,7 +56,9 @@ impl Chore {
 pub struct Housekeeping<'a> {
     round: &'a Round<'a>,
     record: &'a Record,
-    changed_leaves: Option<mpsc::UnboundedReceiver<ChangedLeaves>>,
+    changed_leaves: mpsc::UnboundedReceiver<ChangedLeaves>,
+    /// The one that is being looked into, which outlasts a failure or a cancellation.
+    current_change: Option<ChangedLeaves>,
     /// The number of old rows, and the newest receipt, when pruning last found nothing to do.
     last_fruitless: Option<(u64, Option<i64>)>,
     /// Pruning starts at short intervals, which double.
@@ -69,17 +71,18 @@ impl<'a> Housekeeping<'a> {
         record: &'a Record,
         changed_leaves: mpsc::UnboundedReceiver<ChangedLeaves>,
     ) -> Self {
-        Self { round, record, changed_leaves: Some(changed_leaves), last_fruitless: None, prunes: 0 }
+        Self { round, record, changed_leaves, current_change: None, last_fruitless: None, prunes: 0 }
     }
 
     /// What a relay that exits when drained does once.
-    pub async fn finish(round: &'a Round<'a>, record: &'a Record) -> Result<()> {
-        let mut this = Self { round, record, changed_leaves: None, last_fruitless: None, prunes: 0 };
-        let sql = round.server.sql().await?;
+    pub async fn finish(&mut self) -> Result<()> {
+        let sql = self.round.server.sql().await?;
+        self.look_into_changed_leaves(&sql).await?;
+        self.last_fruitless = None;
         for chore in [Chore::MarkLockedRows, Chore::Prune, Chore::Tidy] {
-            this.do_chore(&sql, chore).await?;
+            self.do_chore(&sql, chore).await?;
         }
-        if let Err(failure) = this.do_chore(&sql, Chore::Sweep).await {
+        if let Err(failure) = self.do_chore(&sql, Chore::Sweep).await {
             tracing::warn!("cannot remove old receipts: {failure}");
         }
         Ok(())
@@ -189,7 +192,11 @@ impl<'a> Housekeeping<'a> {
     /// done with, so it is no reason to stop.
     async fn look_into_changed_leaves(&mut self, sql: &Sql) -> Result<()> {
         let Round { outbox, server, .. } = *self.round;
-        while let Some(changed) = self.changed_leaves.as_mut().and_then(|receiver| receiver.try_recv().ok()) {
+        loop {
+            if self.current_change.is_none() {
+                self.current_change = self.changed_leaves.try_recv().ok();
+            }
+            let Some(changed) = &self.current_change else { return Ok(()) };
             let table = &outbox.tables[changed.table];
             for leaf in &changed.leaves {
                 let Some(bounds) = leaf.bounds_unless_empty(sql).await? else { continue };
@@ -209,7 +216,7 @@ impl<'a> Housekeeping<'a> {
                 }
             }
             tables::save_files(sql, &self.record.slot, table.name(), &changed.files).await?;
+            self.current_change = None;
         }
-        Ok(())
     }
 }
