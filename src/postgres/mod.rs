@@ -2,7 +2,7 @@
 
 pub mod audit;
 pub mod backlog;
-mod batches;
+pub mod batches;
 mod conninfo;
 pub mod continuity;
 pub mod coverage;

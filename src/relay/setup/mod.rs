@@ -17,10 +17,10 @@ use crate::{
         printable,
     },
     postgres::{
-        continuity, first_start,
+        batches, continuity, first_start,
         name::SlotName,
         outbox::Outbox,
-        outbox_table::OutboxTable,
+        outbox_table::{self, OutboxTable},
         replication::Replication,
         server::Server,
         slot::{self, Slot},
@@ -72,8 +72,10 @@ impl Setup<'_> {
     /// Decides whether each table's marks can be trusted. Fails if that matters, and the operator has not chosen.
     pub async fn check_marks(&self, outbox: &mut Outbox, start: Option<Start>) -> Result<()> {
         let definition = &outbox.definition;
-        for table in &mut outbox.tables {
-            table.check_readable(self.sql, &self.server.settings.user).await?;
+        outbox_table::check_readable(self.sql, &outbox.all(), &self.server.settings.user).await?;
+        let blocks = batches::blocks(self.sql, outbox.tables.iter().map(|table| table.table.oid).collect()).await?;
+        // An empty table leaves nothing in doubt, and there may be thousands.
+        for (table, _) in outbox.tables.iter_mut().zip(blocks).filter(|(_, blocks)| *blocks > 0) {
             // A poller has nothing but the marks to go by, so it cannot send all rows and distrust their marks.
             let needs_marks = definition.source == Source::Poll && table.marks.is_lone;
             let is_chosen = start == Some(Start::Now) || (start.is_some() && !needs_marks);
