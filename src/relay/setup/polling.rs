@@ -38,14 +38,14 @@ impl Setup<'_> {
             tracing::info!("moving from the WAL to polling");
             self.check_slot_can_go(outbox, record).await?;
         }
-        self.take_up_polled_tables(outbox).await?;
+        let changed = self.take_up_polled_tables(outbox).await?;
         let identity =
             Identity { table_oid: outbox.tables.first().map_or(0, |first| first.table.oid), ..Identity::default() };
         let record = self.renew(earlier, outbox, identity, Phase::Streaming);
         if was_wal || skips_rows {
-            self.bring_marks_up_to_date(outbox, &record, skips_rows).await?;
+            self.bring_marks_up_to_date(outbox, &record, &changed, skips_rows).await?;
         } else {
-            record.save(self.sql).await?;
+            self.sql.patiently("BEGIN", self.save_polled(outbox, &record, &changed)).await?;
         }
         Marker { sql: self.sql, slot: self.slot, outbox, is_owned: record.is_owned() }.retry_all().await?;
         self.drop_unused_slot().await?;
@@ -103,7 +103,8 @@ impl Setup<'_> {
         ))
     }
 
-    async fn take_up_polled_tables(&self, outbox: &mut Outbox) -> Result<()> {
+    /// Returns the tables that are new or have changed, for [`Self::save_polled`].
+    async fn take_up_polled_tables(&self, outbox: &mut Outbox) -> Result<Vec<KnownTable>> {
         let known = tables::load(self.sql, self.slot).await?;
         let (mut changed, mut unfit) = (Vec::new(), Vec::new());
         for table in &outbox.tables {
@@ -132,7 +133,13 @@ impl Setup<'_> {
         for table in &mut outbox.tables {
             table.marks.is_trusted = true;
         }
-        tables::save(self.sql, self.slot, &changed).await?;
+        Ok(changed)
+    }
+
+    /// Call it within a transaction, so that a switch that is interrupted leaves a slot that can still be read.
+    async fn save_polled(&self, outbox: &Outbox, record: &Record, changed: &[KnownTable]) -> Result<()> {
+        record.save(self.sql).await?;
+        tables::save(self.sql, self.slot, changed).await?;
         tables::keep_only(self.sql, self.slot, outbox.tables.iter().map(|table| &**table.name()).collect()).await
     }
 
@@ -145,27 +152,40 @@ impl Setup<'_> {
                 "messages wait in the slot whose rows have been deleted, and polling would never find them",
                 "first run the relay once without --source poll, with --exit-when-drained",
             )),
+            Err(Failure::Pooler(_) | Failure::Denied(_)) if record.definition.message_prefix.is_some() => {
+                Err(Failure::operator(
+                    "tableless messages may wait in the slot, and it cannot be read over this connection",
+                    "start once with --source poll on a direct connection, as a role that has REPLICATION",
+                ))
+            }
             Ok(None) | Err(Failure::Pooler(_) | Failure::Denied(_)) => Ok(()),
             Err(failure) => Err(failure),
         }
     }
 
     /// Has every row marked that must not be sent, and saves the record in the same transaction.
-    async fn bring_marks_up_to_date(&self, outbox: &Outbox, record: &Record, skips_rows: bool) -> Result<()> {
+    async fn bring_marks_up_to_date(
+        &self,
+        outbox: &Outbox,
+        record: &Record,
+        changed: &[KnownTable],
+        skips_rows: bool,
+    ) -> Result<()> {
         let (sql, slot) = (self.sql, self.slot);
         Audit::run(self.server, sql, Scope::of(&outbox.all()), async |audit| {
             let verdicts = audit.judge(slot, Pending::Nothing).await?;
+            let unsent = [State::Listed, State::Missed, State::InNewTable];
             let mut unmarked = vec![State::Held, State::Scheduled, State::Failed];
             if !skips_rows {
-                unmarked.extend([State::Listed, State::Missed]);
+                unmarked.extend(unsent);
             }
             let noted = async {
                 if skips_rows {
-                    audit.write_receipts(&verdicts.rows(&[State::Missed]), slot, Fate::Skipped).await?;
+                    audit.write_receipts(&verdicts.rows(&unsent), slot, Fate::Skipped).await?;
                 }
                 audit.note_unmarked(&audit.rows_but("NOT is_sent", &verdicts, &unmarked), slot).await?;
                 row_lists::clear(sql, slot).await?;
-                record.save(sql).await
+                self.save_polled(outbox, record, changed).await
             };
             sql.patiently("BEGIN", noted).await
         })

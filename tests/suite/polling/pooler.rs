@@ -19,7 +19,7 @@ impl Pooler {
         let configuration = format!(
             "[databases]\npostgres = host=127.0.0.1 port={} user={user}\n\
              [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n\
-             pool_mode = transaction\nserver_round_robin = 1\nserver_login_retry = 1\n",
+             pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\nserver_login_retry = 1\n",
             postgres.port
         );
         let path = dir.join("pgbouncer.ini");

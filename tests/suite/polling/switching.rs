@@ -82,3 +82,58 @@ fn a_mark_that_the_wal_relay_distrusted_is_not_trusted_by_switching_to_polling()
     scene.drain(&polling(&["--sent-when", "processed=true"]));
     scene.expect_once(1..=2);
 }
+
+#[test]
+fn a_switch_to_polling_that_is_interrupted_leaves_the_slot_readable() {
+    let scene = Scene::new();
+    scene.insert(1..=1);
+    scene.drain(&[]);
+    scene.insert(2..=2);
+    let mut blocker = scene.pg.connect();
+    blocker.batch_execute("BEGIN; LOCK outbox_cdc.unmarked IN SHARE MODE").unwrap();
+    let poller = scene.spawn(&POLL);
+    scene
+        .pg
+        .wait_until("EXISTS (SELECT FROM pg_locks WHERE relation = 'outbox_cdc.unmarked'::regclass AND NOT granted)");
+    poller.kill();
+    drop(blocker);
+    scene.drain(&[]);
+    scene.expect_once(1..=2);
+}
+
+#[test]
+fn a_switch_to_polling_sends_the_rows_of_a_tenant_that_the_slot_never_had() {
+    let scene = Scene::new();
+    let tenants = ["--table", "*.outbox_messages"];
+    scene.insert(1..=1);
+    scene.drain(&tenants);
+    scene.pg.run(&format!(
+        "CREATE SCHEMA new; SET LOCAL search_path = new; {}; {}",
+        sql_file("outbox.sql"),
+        insert(2..=2)
+    ));
+    scene.drain(&polling(&tenants));
+    scene.expect_once(1..=2);
+}
+
+#[test]
+fn a_modest_role_switches_to_polling_through_a_pooler_and_is_told_to_drop_the_slot() {
+    let scene = Scene::new();
+    scene.insert(1..=2);
+    scene.drain(&["--message-prefix", "outbox", "--allow-public-emit"]);
+    scene.pg.run(
+        "CREATE ROLE poller LOGIN; GRANT SELECT, UPDATE ON outbox_messages TO poller;
+         GRANT USAGE, CREATE ON SCHEMA outbox_cdc TO poller; GRANT ALL ON ALL TABLES IN SCHEMA outbox_cdc TO poller",
+    );
+    let pooler = Pooler::before(&scene.pg, "poller");
+    let url = format!("postgres://poller@127.0.0.1:{}/postgres", pooler.port);
+    let flags = polling(&["--database-url", &url, "--message-prefix", ""]);
+    scene.spawn(&flags).fails(&["tableless messages may wait in the slot"]);
+
+    scene.drain(&["--message-prefix", ""]);
+    scene.insert(3..=3);
+    let relay = scene.relay(&flags);
+    relay.wait_for_log("SELECT pg_drop_replication_slot('orders_outbox')");
+    wait_until_marked(&scene);
+    scene.expect_once(1..=3);
+}
