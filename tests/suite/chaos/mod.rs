@@ -13,7 +13,6 @@ use fastrand::Rng;
 use self::run::{Chaos, QUEUE_LENGTH, Variant};
 use crate::{
     polling::{POLL, Pooler},
-    shards,
     streams::Streamed,
     support::*,
 };
@@ -114,11 +113,9 @@ fn holding_messages_and_pruning_lose_nothing() {
 }
 
 #[test]
+#[cfg_attr(feature = "before-postgres-15", ignore = "shards need Postgres 15")]
 fn four_shards_each_deliver_their_own_messages_with_each_aggregate_in_order() {
     let scene = queue_scene();
-    if !shards::are_supported(&scene) {
-        return;
-    }
     let shard = |index| {
         let (slot, shard, key) = (format!("shard_{index}"), format!("{index}/4"), format!("order.{index}"));
         words(&["--slot", &slot, "--shard", &shard, "--routing-key", &key])

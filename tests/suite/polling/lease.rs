@@ -34,7 +34,7 @@ fn a_poller_that_was_frozen_neither_marks_nor_records_over_its_successor() {
     wait_until_marked(&scene);
     first_link.set(Mode::Deaf);
     scene.insert(2..=2);
-    scene.expect_once(1..=2);
+    wait_for("the broker to have both", || scene.arrived() == [1, 2]);
     first.signal(Signal::STOP);
     first_link.set(Mode::Open);
 
@@ -57,6 +57,7 @@ fn a_poller_that_was_frozen_neither_marks_nor_records_over_its_successor() {
     scene.queue.bind(&scene.exchange, "order.#");
     wait_until_marked(&scene);
     second.wait_for_metric("messages_published_total", |count| count == 1.0);
+    assert_eq!(scene.expect(1..=2), 1, "the successor sends the unmarked row again");
 }
 
 #[test]
