@@ -1,7 +1,7 @@
 //! What the window knows about each aggregate that has a message in it. Held aggregates without one are known only
 //! to the store, so memory does not grow with their number.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use crate::outbox::{cursor::Ticket, message::OrderingKey};
 
@@ -13,14 +13,15 @@ pub struct Aggregate {
     /// Under `hold-aggregate`: messages that have stepped aside until one in flight is answered, oldest first.
     pub parked: VecDeque<Ticket>,
     /// Its blocking messages that are on their way into the store.
-    pub unstored: usize,
+    pub unstored: BTreeSet<Ticket>,
     /// The store has had a blocking message of it that comes before the tickets below this one.
     pub held_below: Ticket,
 }
 
 impl Aggregate {
+    /// A message that is sent again after a lost link can be older than a held one, and is not behind it.
     pub fn must_hold(&self, ticket: Ticket) -> bool {
-        self.unstored > 0 || ticket < self.held_below
+        self.unstored.first().is_some_and(|held| *held < ticket) || ticket < self.held_below
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use super::{Confirmable, window::Entry};
+use super::{Confirmable, Entry};
 use crate::outbox::{
     Text,
     cursor::{Checkpoint, Ticket},

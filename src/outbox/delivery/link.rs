@@ -99,12 +99,14 @@ impl Link {
         if now < self.deadline(in_flight)? {
             return None;
         }
-        let action = if self.is_up() { Action::Disconnect(self.patience()) } else { Action::Connect };
-        if self.is_up() {
-            self.deadlines_missed += 1;
-        }
+        let was_up = self.is_up();
         self.state = State::Changing;
-        Some(action)
+        if !was_up {
+            return Some(Action::Connect);
+        }
+        let waited = self.patience();
+        self.deadlines_missed += 1;
+        Some(Action::Disconnect(waited))
     }
 
     fn patience(&self) -> Duration {

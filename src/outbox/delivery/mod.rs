@@ -13,19 +13,37 @@
 //!
 //! A source never resends what was confirmed to it. The argument has five steps, and all are in this file:
 //!
-//! 1. Each message read gets a ticket, and an empty place in `outcomes`.
-//! 2. Only `settle` fills a place. Its callers have the broker's acknowledgement, a return that the operator
-//!    allowed, a committed held copy, or a row that the operator left out.
+//! 1. `admit` gives each message read a ticket, and an empty place in `outcomes`. No ticket is given twice.
+//! 2. Only `settle` fills a place, and it has three callers. `accept` has the broker's acknowledgement of that ticket,
+//!    or a return that the operator allowed. `on_store` has a committed held copy. `admit` has a row that the operator
+//!    left out. A refusal, a lost link, a failed write and a deadline fill nothing.
 //! 3. `settled` moves to a checkpoint only when every ticket issued before it has its outcome. A checkpoint that is
 //!    announced inside a transaction is ignored, because the rest of that transaction has no tickets yet.
 //! 4. `recorded` takes only a value that `settled` had when a save began, once the save has committed. That save, or an
-//!    earlier one, has the receipts of all that came before it. A receipt is made only from a filled place.
+//!    earlier one, has the receipts of all that came before it, because one request is outstanding at a time and one
+//!    that fails is made again before any other. A receipt is made only from a filled place.
 //! 5. A [`Confirmable`] is made only from `recorded`, and a source accepts nothing else.
 //!
-//! Delivery finishes only after the source has reported that it took `recorded`.
+//! The window only chooses what to send, so no fault in it can move a position. The argument takes three things on
+//! trust: a source announces a checkpoint only after every message before it, a link reports an acknowledgement under
+//! the ticket that was published, and the store answers `Saved` only after the commit.
+//!
+//! # How it ends
+//!
+//! ```text
+//!   Running ──▶ Draining ──▶ Saving ──▶ Closing ──▶ Finished
+//!      │           ▼           ▲
+//!      └──────▶ Stopping ──────┘
+//! ```
+//!
+//! `Saving` begins when every message read is settled, or when a stop has run out of patience and says so. `Closing`
+//! begins when `recorded` equals `settled` and no request is outstanding. `Finished` begins when the source has reported
+//! that it took `recorded`. So a drain ends with everything confirmed, and a stop that does not give up repeats nothing.
 
 mod aggregates;
+mod entry;
 mod events;
+mod holding;
 mod link;
 mod pipelining;
 mod rules;
@@ -33,6 +51,8 @@ mod schedule;
 #[cfg(test)]
 mod simulation;
 mod slowdown;
+#[cfg(test)]
+mod tests;
 mod window;
 
 use std::{
@@ -43,9 +63,10 @@ use std::{
 };
 
 pub use self::{
+    entry::Entry,
     events::*,
     rules::{Policy, Rules},
-    window::{Entry, Window},
+    window::Window,
 };
 use self::{link::Link, schedule::Schedule, slowdown::Slowdown};
 use super::{

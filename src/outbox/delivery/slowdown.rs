@@ -32,6 +32,8 @@ impl Slowdown {
         if now - self.period_began >= PERIOD {
             // A single verdict that was long in coming shows a slow broker, and says nothing of the rule.
             let was_slowed = self.awaited >= 10 && self.awaited > self.verdicts / 2;
+            // The counts are stale if the verdicts stopped for a whole period.
+            let was_slowed = was_slowed && now - self.period_began < 2 * PERIOD;
             *self = Self { was_slowed, ..Self::new(now) };
         }
         let has_backlog = !window.has_room() || window.oldest().is_some_and(|entry| now - entry.read_at > PERIOD / 2);

@@ -8,7 +8,8 @@
 //!   publishing stays in commit order. Under `hold-aggregate` they pass.
 //! - The first message on each route goes alone.
 //! - Under `wait`, a refusal stops all sending until every verdict is in. The refused messages then start over.
-//! - A message whose aggregate has a held message is held behind it.
+//! - A message whose aggregate has a held message is held behind it. No message is held ahead of an earlier one of
+//!   its aggregate that the broker has yet to take.
 //!
 //! A stream needs only the last. It needs rising ids too, so there nothing passes a message that is on its way to
 //! being held.
@@ -20,7 +21,9 @@ use std::{
 
 use super::{
     aggregates::Aggregates,
+    entry::{Entry, State},
     events::{Hold, HoldReason, Retry},
+    holding::Holding,
     pipelining::Pipelining,
     rules::{Policy, Rules},
 };
@@ -32,47 +35,21 @@ use crate::outbox::{
     stable_hash,
 };
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum State {
-    /// In `ready`, or parked with its aggregate.
-    Queued,
-    InFlight,
-    /// Under `wait`: refused, while other messages are still in flight.
-    Refused,
-    /// In `holding`.
-    Holding {
-        reason: HoldReason,
-        is_blocking: bool,
-    },
-    Done,
-}
-
-#[derive(Debug)]
-pub struct Entry {
-    pub message: Message,
-    /// How often it has been sent, or refused unsent.
-    pub attempts: u32,
-    /// The latest refusal.
-    pub refusal: Option<Refusal>,
-    pub retry: Option<Retry>,
-    pub read_at: Instant,
-    key: Option<OrderingKey>,
-    state: State,
-    weight: usize,
-}
-
 #[derive(Debug)]
 pub struct Window {
     rules: Rules,
     /// `entries[0]` has the ticket `first`.
     entries: VecDeque<Entry>,
     first: Ticket,
+    /// The oldest open entry's ticket, or the next ticket if there is none. At least `first`.
+    first_open: Ticket,
     /// The sum of the entries' weights.
     bytes: usize,
     /// The number of entries that are `InFlight`.
     in_flight: usize,
+    /// The entries that are `Queued` and not parked.
     ready: BTreeSet<Ticket>,
-    holding: BTreeSet<Ticket>,
+    holding: Holding,
     aggregates: Aggregates,
     pipelining: Pipelining,
     /// Whether the store may have blocking messages. Only then are new messages looked up in it.
@@ -95,10 +72,11 @@ impl Window {
             rules,
             entries: VecDeque::new(),
             first: 0,
+            first_open: 0,
             bytes: 0,
             in_flight: 0,
             ready: BTreeSet::new(),
-            holding: BTreeSet::new(),
+            holding: Holding::default(),
             aggregates: Aggregates::default(),
             pipelining: Pipelining::default(),
             has_held,
@@ -138,14 +116,12 @@ impl Window {
 
     /// The refused message that everything else is waiting for.
     pub fn stuck(&self) -> Option<&Entry> {
-        let is_stuck = |entry: &&Entry| entry.refusal.is_some() && !matches!(entry.state, State::Holding { .. });
-        self.oldest().filter(is_stuck)
+        self.oldest().filter(|entry| entry.refusal.is_some() && entry.is_open())
     }
 
     /// The oldest message that has been refused and is to be sent again.
     pub fn first_refused(&self) -> Option<(&Entry, &Refusal)> {
-        let mut open = self.entries.iter().filter(|entry| !matches!(entry.state, State::Holding { .. } | State::Done));
-        open.find_map(|entry| Some((entry, entry.refusal.as_ref()?)))
+        self.entries.iter().filter(|entry| entry.is_open()).find_map(|entry| Some((entry, entry.refusal.as_ref()?)))
     }
 
     pub fn waits_for_aggregate(&self) -> bool {
@@ -163,27 +139,21 @@ impl Window {
 
     pub fn push(&mut self, message: Message, retry: Option<Retry>, now: Instant) {
         let ticket = self.next_ticket();
-        let state = match (message.is_left_out, message.scheduled_for) {
-            (true, _) => State::Done,
-            (false, Some(_)) => State::Holding { reason: HoldReason::Scheduled, is_blocking: false },
-            (false, None) => State::Queued,
-        };
-        match state {
-            State::Queued => self.ready.insert(ticket),
-            State::Holding { .. } => self.holding.insert(ticket),
-            _ => false,
-        };
-        let key = retry.map_or_else(|| message.ordering_key(), |retry| retry.key).filter(|_| state == State::Queued);
-        if let Some(key) = key {
+        let entry = Entry::new(message, retry, now);
+        if entry.is_open() {
+            self.ready.insert(ticket);
+        } else if entry.state != State::Done {
+            self.holding.insert_scheduled(ticket);
+        }
+        if let Some(key) = entry.key {
             self.aggregates.join(key);
         }
-        if self.looked_up == ticket && (key.is_none() || !self.has_held) {
+        if self.looked_up == ticket && (entry.key.is_none() || !self.has_held) {
             self.looked_up += 1;
         }
-        let weight = message.weight();
-        let attempts = retry.map_or(0, |retry| retry.attempts);
-        self.bytes += weight;
-        self.entries.push_back(Entry { message, attempts, refusal: None, retry, read_at: now, key, state, weight });
+        self.bytes += entry.weight;
+        self.entries.push_back(entry);
+        self.advance_first_open();
     }
 
     /// Takes out the oldest message, which must be settled.
@@ -207,7 +177,7 @@ impl Window {
         }
         let ticket = self.first_sendable()?;
         let is_alone = !self.rules.to_stream && self.pipelining.must_go_alone(ticket, self.route(ticket));
-        let passes_a_hold = self.rules.to_stream && self.holding.first().is_some_and(|held| *held < ticket);
+        let passes_a_hold = self.rules.to_stream && self.holding.has_any_below(ticket);
         if passes_a_hold || self.in_flight >= self.pipelining.limit() || (is_alone && self.in_flight > 0) {
             return None;
         }
@@ -259,6 +229,7 @@ impl Window {
         }
         self.pipelining.worked(self.route(ticket));
         self.at_mut(ticket).state = State::Done;
+        self.advance_first_open();
         self.pass_turn(ticket);
         self.resume_after_refusal(now);
         true
@@ -317,12 +288,12 @@ impl Window {
     }
 
     pub fn has_holds(&self) -> bool {
-        !self.holding.is_empty()
+        !self.holding.storable().is_empty()
     }
 
     /// The messages to copy into the store, oldest first.
     pub fn holds(&self) -> Vec<Hold> {
-        let holds = self.holding.iter().filter_map(|ticket| {
+        let holds = self.holding.storable().iter().filter_map(|ticket| {
             let Entry { message, state: State::Holding { reason, is_blocking }, retry, .. } = self.at(*ticket) else {
                 return None;
             };
@@ -333,12 +304,12 @@ impl Window {
     }
 
     pub fn stored(&mut self, hold: &Hold) {
-        self.holding.remove(&hold.ticket);
+        self.holding.stored(hold.ticket);
         self.at_mut(hold.ticket).state = State::Done;
         let next_ticket = self.next_ticket();
         let key = self.at(hold.ticket).key.filter(|_| hold.is_blocking);
         if let Some(aggregate) = self.aggregates.get(key) {
-            aggregate.unstored -= 1;
+            aggregate.unstored.remove(&hold.ticket);
             aggregate.held_below = next_ticket;
             // Retries come from the store, in its own order, and must not be held behind themselves.
             self.has_held |= hold.retry.is_none();
@@ -391,10 +362,18 @@ impl Window {
     fn start_holding(&mut self, ticket: Ticket, reason: HoldReason, is_blocking: bool) {
         self.at_mut(ticket).state = State::Holding { reason, is_blocking };
         self.holding.insert(ticket);
+        self.advance_first_open();
         if let Some(aggregate) = self.aggregates.get(self.at(ticket).key.filter(|_| is_blocking)) {
-            aggregate.unstored += 1;
+            aggregate.unstored.insert(ticket);
         }
         self.pass_turn(ticket);
+    }
+
+    fn advance_first_open(&mut self) {
+        while self.entry(self.first_open).is_some_and(|entry| !entry.is_open()) {
+            self.first_open += 1;
+        }
+        self.holding.allow_below(self.first_open);
     }
 
     fn pass_turn(&mut self, ticket: Ticket) {
