@@ -14,6 +14,7 @@ mod inputs;
 mod links;
 mod metrics;
 mod operating;
+mod order;
 mod outages;
 mod polling;
 mod prune;
