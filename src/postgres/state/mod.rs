@@ -78,7 +78,8 @@ pub async fn check_privileges(sql: &Sql) -> Result<()> {
         (true, true, false) => tables,
         (true, false, false) => format!("{schema} {tables}"),
     };
-    let cause = format!("the role {role} may not write there, and the relay keeps its position and its receipts in it");
+    let cause =
+        format!("the role {role} may not write in outbox_cdc, where the relay keeps its position and its receipts");
     Err(Failure::Denied(Report::new(cause, format!("have an administrator run: {statement}"))))
 }
 
@@ -100,7 +101,10 @@ async fn migrate(sql: &Sql) -> Result<()> {
 }
 
 /// Announces the current version once no slot is left to release 0.1.0, which refuses to start on a later one.
+/// Call it last in a transaction.
 pub async fn raise_version(sql: &Sql) -> Result<()> {
+    // Of two slots that are upgraded at once, the second must see the first.
+    sql.script(&format!("SELECT pg_advisory_xact_lock({MIGRATION}, 0)")).await?;
     let statement = r#"
         UPDATE outbox_cdc.version
         SET version = CASE WHEN EXISTS (SELECT FROM outbox_cdc.slots
