@@ -95,14 +95,17 @@ impl<'a> Query<'a> {
         if let Some(places) = page.places.get(..size) {
             let nearby =
                 self.table.created_between("$3::timestamptz", "$4::timestamptz").filter(|_| page.created.is_some());
+            // An id that is not UTF-8 cannot be named, so its row is known by its place alone.
+            let nameable: Vec<Option<&str>> =
+                ids.iter().map(|id| Some(*id).filter(|id| !id.contains(char::REPLACEMENT_CHARACTER))).collect();
             let join = format!(
                 "unnest($1, $2::tid[]) WITH ORDINALITY l(id, place, n)
-                 ON t.ctid = l.place AND {} = l.id AND t.ctid = ANY($2::tid[]) AND {}",
+                 ON t.ctid = l.place AND ({} = l.id) IS NOT FALSE AND t.ctid = ANY($2::tid[]) AND {}",
                 self.table.id_text(),
                 nearby.as_deref().unwrap_or("true")
             );
             let (oldest, newest) = page.created.clone().unzip();
-            batch = self.fetch(&join, &[&ids, &places.to_vec(), &oldest, &newest], size).await?;
+            batch = self.fetch(&join, &[&nameable, &places.to_vec(), &oldest, &newest], size).await?;
         }
         let mut missing: Vec<Option<&str>> = ids[..batch.covered].iter().copied().map(Some).collect();
         for message in &batch.messages {

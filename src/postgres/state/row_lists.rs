@@ -4,13 +4,17 @@
 
 use std::time::SystemTime;
 
-use crate::{outbox::failure::Result, postgres::sql::Sql};
+use crate::{
+    outbox::failure::Result,
+    postgres::{outbox_table::rendered_bytes, sql::Sql},
+};
 
 /// Consecutive rows of one table.
 pub struct Page {
     pub table: String,
     /// The number of the first row. A list counts from 1.
     pub first: u64,
+    /// Bytes that are not UTF-8, which a SQL_ASCII database may hold, have become U+FFFD.
     pub ids: Vec<String>,
     /// Each row's `ctid` when it was listed. Empty if that is not known.
     pub places: Vec<String>,
@@ -20,14 +24,18 @@ pub struct Page {
 
 /// The listed rows after the first `done`, as far as they are stored together.
 pub async fn page(sql: &Sql, list: &str, done: u64) -> Result<Option<Page>> {
-    let query = "
-        SELECT table_name, ids[$2 - first + 2:], coalesce(places[$2 - first + 2:]::text[], '{}'), oldest::text, newest::text
-        FROM outbox_cdc.row_lists WHERE list = $1 AND first <= $2 + 1 ORDER BY first DESC LIMIT 1";
-    let Some(row) = sql.optional_row(query, &[&list, &(done as i64)]).await? else { return Ok(None) };
+    let query = format!(
+        "SELECT table_name, ARRAY(SELECT {} FROM unnest(ids[$2 - first + 2:]) id),
+                coalesce(places[$2 - first + 2:]::text[], '{{}}'), oldest::text, newest::text
+         FROM (SELECT * FROM outbox_cdc.row_lists WHERE list = $1 AND first <= $2 + 1 ORDER BY first DESC LIMIT 1) page",
+        rendered_bytes("id")
+    );
+    let Some(row) = sql.optional_row(&query, &[&list, &(done as i64)]).await? else { return Ok(None) };
+    let ids: Vec<&[u8]> = row.try_get(1)?;
     let page = Page {
         table: row.try_get(0)?,
         first: done + 1,
-        ids: row.try_get(1)?,
+        ids: ids.into_iter().map(|id| String::from_utf8_lossy(id).into_owned()).collect(),
         places: row.try_get(2)?,
         created: row.try_get::<_, Option<String>>(3)?.zip(row.try_get(4)?),
     };
