@@ -1,19 +1,55 @@
 //! A stored list of rows as a source, for a backfill or a replay.
 
-use std::{num::NonZeroU32, time::Duration};
+use std::{convert::Infallible, num::NonZeroU32, time::Duration};
 
 use tokio::{sync::watch, time::Instant};
 
 use super::Fetch;
 use crate::{
-    outbox::{cursor::Checkpoint, delivery::SourceEvent, failure::Result, message::Message},
+    outbox::{
+        cursor::Checkpoint,
+        delivery::SourceEvent,
+        failure::{Failure, Result},
+        message::Message,
+    },
     postgres::{
+        name::SlotName,
         outbox::Outbox,
         scan::Scan,
+        server::Server,
         sql::Sql,
         state::row_lists::{self, Page},
     },
 };
+
+/// The first version that can invalidate a slot for being idle.
+const IDLE_SLOT_TIMEOUT: i32 = 18;
+const TOUCH_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Nothing reads the slot during a backfill, however long that stalls. Advancing it to where it is counts as a use.
+pub async fn keep_slot_in_use(server: &Server, slot: &SlotName) -> Infallible {
+    if server.version < IDLE_SLOT_TIMEOUT {
+        return std::future::pending().await;
+    }
+    let touch = "SELECT pg_replication_slot_advance(slot_name, confirmed_flush_lsn)::text FROM pg_replication_slots
+                 WHERE slot_name = $1 AND NOT active AND current_setting('idle_replication_slot_timeout') <> '0'";
+    let mut connection = None;
+    loop {
+        tokio::time::sleep(TOUCH_INTERVAL).await;
+        let touched = async {
+            let sql = match connection.take() {
+                Some(sql) => sql,
+                None => server.sql().await?,
+            };
+            sql.execute(touch, &[&&**slot]).await?;
+            Ok::<_, Failure>(sql)
+        };
+        match touched.await {
+            Ok(sql) => connection = Some(sql),
+            Err(failure) => tracing::warn!("cannot keep the slot in use during the backfill: {failure}"),
+        }
+    }
+}
 
 /// Reads a list's rows a batch at a time. Each message's `sequence` is its row's number in the list.
 pub struct Rows<'a> {
@@ -83,11 +119,13 @@ impl Fetch for Listed<'_> {
                 message.scheduled_for = None;
             }
             // Rows that share an id may share a number, so a number is complete only when a higher one comes.
-            events.push(SourceEvent::Reached(Checkpoint::after(message.sequence - 1)));
+            events.push(SourceEvent::Commit(Checkpoint::after(message.sequence - 1)));
+            // Each row is a transaction, so that a stop reads on to the checkpoint after the last row that it sent.
+            events.push(SourceEvent::Begin);
             events.push(SourceEvent::Message(message));
         }
         let complete = self.unsent.last().map_or(self.rows.done, |next| next.sequence - 1);
-        events.push(SourceEvent::Reached(Checkpoint::after(complete)));
+        events.push(SourceEvent::Commit(Checkpoint::after(complete)));
         Ok(Some(events))
     }
 }
