@@ -44,7 +44,7 @@ fn destination(queue: Option<&str>, definition: &Definition) -> String {
     match (queue, &definition.stream) {
         (Some(queue), _) => format!("the queue {queue} only"),
         (None, Some(stream)) => format!("the stream {}", stream.name),
-        (None, None) => format!("every queue bound to {} for {}", definition.exchange, definition.routing_key),
+        (None, None) => format!("the exchange {}, with each row's own routing key", definition.exchange),
     }
 }
 

@@ -36,6 +36,8 @@ pub enum Generated {
     Virtual,
 }
 
+/// The first version that can publish a stored generated column.
+pub const GENERATED_COLUMNS: i32 = 18;
 /// The schemas that a `*` never matches.
 const SYSTEM_SCHEMAS: &str = "nspname ~ '^pg_' OR nspname IN ('information_schema', 'outbox_cdc')";
 
@@ -121,6 +123,18 @@ impl Table {
             columns: columns.collect(),
             details,
         })
+    }
+
+    /// Fails if no publication on that version of Postgres could carry the column.
+    pub fn check_can_publish(&self, column: &str, version: i32) -> Result<()> {
+        match self.details(column).generated {
+            None => Ok(()),
+            Some(Generated::Stored) if version >= GENERATED_COLUMNS => Ok(()),
+            Some(_) => Err(Failure::operator(
+                format!("the column {column} is generated, and only stored ones can be published, from Postgres 18 on"),
+                "fill it with a default or a trigger, or name another with --column",
+            )),
+        }
     }
 
     pub fn details(&self, column: &str) -> Details {

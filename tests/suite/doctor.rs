@@ -10,7 +10,7 @@ use crate::support::{
 
 /// Asserts the finding, that it has a fix, and that the exit code goes with the faults.
 #[track_caller]
-fn finds(scene: &Scene, flags: &[&str], level: &str, check: &str, phrase: &str) {
+pub fn finds(scene: &Scene, flags: &[&str], level: &str, check: &str, phrase: &str) {
     let mut doctor = scene.spawn(&[&["doctor", "--json"], flags].concat());
     let code = doctor.exit_code();
     let report: Value = serde_json::from_str(&doctor.output()).unwrap();
@@ -74,7 +74,7 @@ fn privileges_the_table_and_the_publication_are_checked() {
     for (check, phrase) in [
         ("replication", "REPLICATION"),
         ("privileges", "GRANT SELECT"),
-        ("state", "init --sql"),
+        ("state", "CREATE SCHEMA outbox_cdc AUTHORIZATION"),
         ("publication", "may not create"),
     ] {
         finds(&scene, &weak, "fault", check, phrase);
@@ -82,7 +82,7 @@ fn privileges_the_table_and_the_publication_are_checked() {
     finds(&scene, &["--table", "missing"], "fault", "table", "does not exist");
     finds(&scene, &["--message-prefix", "outbox"], "fault", "tableless", "REVOKE");
     scene.create_slot_by_hand();
-    finds(&scene, &weak, "warning", "state", "init --sql");
+    finds(&scene, &weak, "fault", "state", "CREATE SCHEMA");
     finds(&scene, &["--slot", "typo"], "fault", "slot", "already reads");
     scene.pg.run(
         "ALTER PUBLICATION orders_outbox SET (publish = 'update');
@@ -90,6 +90,45 @@ fn privileges_the_table_and_the_publication_are_checked() {
     );
     finds(&scene, &[], "fault", "publication", "does not publish inserts");
     finds(&scene, &[], "warning", "publication", "no key");
+}
+
+#[test]
+fn the_relays_own_flags_are_taken_and_checked_as_a_start_would() {
+    let scene = Scene::new();
+    scene.insert(1..=3);
+    let flags = "--on-failure hold-aggregate --max-attempts 3 --max-in-flight 9 --max-in-flight-bytes 1MB --retention 7d \
+                 --max-in-flight-per-aggregate 2 --mark-published --exit-when-drained --shutdown-timeout 1s \
+                 --listen 127.0.0.1:1 --no-failover --start-from table";
+    finds(&scene, &flags.split_whitespace().collect::<Vec<_>>(), "ok", "first start", "3 rows");
+    finds(&scene, &["--start-from", "now"], "ok", "first start", "0 rows");
+    finds(&scene, &["--retention", "7d", "--retention-detach"], "fault", "privileges", "not partitioned");
+    let (level, phrase) = if scene.pg.version() < 15 { ("fault", "Postgres 15") } else { ("ok", "will be created") };
+    finds(&scene, &["--shard", "0/1"], level, "publication", phrase);
+    finds(&scene, &["--source", "poll"], "warning", "poll index", "CREATE INDEX");
+
+    scene.pg.run(&sql_file("grants.sql"));
+    let url = scene.pg.url().replace("postgres@", "outbox_relay@");
+    finds(&scene, &["--database-url", &url, "--mark-published"], "fault", "privileges", "GRANT UPDATE");
+    finds(&scene, &["--database-url", &url, "--retention", "7d"], "fault", "privileges", "GRANT DELETE");
+    scene.pg.run("ALTER TABLE outbox_messages ADD sent_at timestamptz");
+    finds(&scene, &[], "fault", "first start", "sent_at");
+    finds(&scene, &["--sent-when", "sent_at"], "ok", "first start", "3 rows");
+}
+
+/// These are the errors whose fix is to run `doctor`.
+#[test]
+fn a_column_a_table_and_a_schema_that_have_gone_since_the_last_start_are_found() {
+    let scene = Scene::new();
+    scene.pg.run("CREATE SCHEMA shop; ALTER TABLE outbox_messages SET SCHEMA shop");
+    scene.drain(&["--table", "shop.outbox_messages", "--header-column", "last_error"]);
+    for (migration, phrase) in [
+        ("ALTER TABLE shop.outbox_messages DROP last_error", "last_error"),
+        ("DROP TABLE shop.outbox_messages", "does not exist"),
+        ("DROP SCHEMA shop", "does not exist"),
+    ] {
+        scene.pg.run(migration);
+        finds(&scene, &[], "fault", "table", phrase);
+    }
 }
 
 #[test]

@@ -36,7 +36,9 @@ pub async fn publication(
         (table.is_matched && !is_carried(table)) || (is_first_start && published.publication.is_none())
     };
     let (to_add, to_check): (Vec<&OutboxTable>, Vec<_>) = tables.iter().partition(|table| will_be_added(table));
-    if !to_add.is_empty() {
+    if let Err(failure) = check_can_publish(server.version, &to_add) {
+        findings.fault("publication", failure);
+    } else if !to_add.is_empty() {
         let query = "
             SELECT bool_and(pg_has_role(relowner, 'USAGE'))
                    AND coalesce((SELECT pg_has_role(pubowner, 'USAGE') FROM pg_publication WHERE pubname = $2),
@@ -78,6 +80,19 @@ pub async fn publication(
             "it publishes updates or deletes of a table with no key, so those statements fail",
             format!("add a primary key, or ALTER TABLE {table} REPLICA IDENTITY FULL"),
         );
+    }
+    Ok(())
+}
+
+/// What would make the relay's own attempt to publish the tables fail, whatever its role may do.
+fn check_can_publish(version: i32, tables: &[&OutboxTable]) -> Result<()> {
+    for outbox in tables {
+        if outbox.row_filter.is_some() && version < 15 {
+            return Err(Failure::operator("--shard needs publication row filters", "upgrade to Postgres 15 or later"));
+        }
+        for column in outbox.table.columns.iter().filter(|column| outbox.mapping.reads(&column.name)) {
+            outbox.table.check_can_publish(&column.name, version)?;
+        }
     }
     Ok(())
 }
