@@ -8,6 +8,7 @@ mod cursor;
 mod delivery;
 mod doctor;
 mod failover;
+mod guest;
 mod held;
 mod horizon;
 mod inputs;
@@ -29,6 +30,7 @@ mod streams;
 mod support;
 mod tables;
 mod tenants;
+mod upgrade;
 
 #[test]
 fn every_test_that_the_docs_cite_exists() {
