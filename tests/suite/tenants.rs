@@ -154,21 +154,23 @@ fn a_table_that_the_role_may_not_add_waits_with_its_rows_and_the_relay_gives_the
     );
     scene.database_url = scene.database_url.replace("//postgres@", "//outbox_relay@");
     let relay = scene.relay(&[&TENANTS[..], &["--publication", "tenants"]].concat());
-    commit(&scene, &[create("c"), rows("c", 3..=3)]);
-    for (number, first_word, end) in [(1, "GRANT", "; under"), (2, "ALTER PUBLICATION", "\n")] {
+    let grants =
+        "GRANT USAGE ON SCHEMA tenant_d TO outbox_relay; GRANT SELECT ON tenant_d.outbox_messages TO outbox_relay";
+    for (tenant, grants) in [("c", ""), ("d", grants)] {
+        commit(&scene, &[create(tenant), rows(tenant, 2..=2), grants.into()]);
         let mut remedy = String::new();
-        wait_for(first_word, || {
+        wait_for("the statements", || {
             remedy = scene.json(&["status"])["blocker"]["remedy"].as_str().unwrap_or_default().to_owned();
-            remedy.contains(first_word)
+            remedy.contains(&table(tenant))
         });
-        relay.wait_for_log(first_word);
+        relay.wait_for_log(&remedy);
         relay.wait_for_metric("waiting_tables", |count| count == 1.0);
-        commit(&scene, &[rows("a", number..=number), rows("c", number + 3..=number + 3)]);
-        scene.expect_once([number]);
-        scene.pg.run(remedy[remedy.find(first_word).unwrap()..].split(end).next().unwrap());
+        commit(&scene, &[rows("a", 1..=1), rows(tenant, 3..=3)]);
+        scene.expect_once([1]);
+        scene.pg.run(remedy[remedy.find("ALTER PUBLICATION").unwrap()..].split("; under").next().unwrap());
+        commit(&scene, &[rows(tenant, 4..=4), "DELETE FROM tenant_a.outbox_messages".into()]);
+        scene.expect_once(2..=4);
     }
-    commit(&scene, &[rows("c", 6..=6)]);
-    scene.expect_once(3..=6);
     relay.wait_for_metric("waiting_tables", |count| count == 0.0);
 }
 

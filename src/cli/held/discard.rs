@@ -2,7 +2,10 @@
 
 use super::{change::Change, selection::Selection};
 use crate::{
-    cli::{output::Consent, target::Target},
+    cli::{
+        output::{self, Consent},
+        target::Target,
+    },
     outbox::failure::Result,
 };
 
@@ -12,7 +15,8 @@ pub async fn run(target: &Target<'_>, selection: &Selection, consent: &Consent) 
         .is_agreed(consent, "Discard?", |count| format!("Discarding {count}, which the relay will never deliver."))?
     {
         let json = change.apply("held discard", async |filter| target.held().discard(filter).await).await?;
-        let done = format!("Discarded {}. `outbox-cdc held show --closed` has the copies for 7 days.", json["count"]);
+        let count = output::count(json["count"].as_u64().unwrap_or_default(), "message");
+        let done = format!("Discarded {count}. `outbox-cdc held show --closed` has the copies for 7 days.");
         consent.format.report(&json, done);
     }
     Ok(())

@@ -35,7 +35,7 @@ pub enum Command {
         /// Set aside every message of this type, now and later, until `held retry --event-type` ends that
         #[arg(long, value_name = "TYPE", conflicts_with = "id")]
         event_type: Option<String>,
-        /// Accepted for symmetry; this command destroys nothing and does not ask
+        /// Has no effect, because this command does not ask
         #[arg(long, short)]
         yes: bool,
         #[command(flatten)]

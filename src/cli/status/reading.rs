@@ -248,9 +248,9 @@ impl Status {
             let count = output::count(self.scheduled_messages as u64, "message");
             rows.push(("scheduled", format!("{count} for later; see `outbox-cdc held list --scheduled`")));
         }
-        if !self.paused_event_types.is_empty() {
-            let types = self.paused_event_types.join(", ");
-            rows.push(("set aside", format!("every {types}, until `outbox-cdc held retry --event-type TYPE`")));
+        for kind in &self.paused_event_types {
+            let end = format!("`outbox-cdc held retry --event-type {}`", shell_words::quote(kind));
+            rows.push(("set aside", format!("every {kind}, until {}", output::for_slot(&end, &self.slot))));
         }
         for (name, blocker) in [("blocked", &self.blocker), ("slowed", &self.slowdown)] {
             if let Some(blocker) = blocker {

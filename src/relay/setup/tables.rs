@@ -7,7 +7,7 @@ use crate::{
         audit::{Audit, Pending, Scope, State},
         backlog::Backlog,
         continuity::{self, Standing, Verified},
-        first_start,
+        first_start, identifier,
         outbox::Outbox,
         outbox_table::{self, OutboxTable},
         publication::{self, Published},
@@ -16,6 +16,7 @@ use crate::{
             record::{Record, Start},
             tables::{self, KnownTable},
         },
+        statements,
     },
 };
 
@@ -153,8 +154,20 @@ impl Setup<'_> {
     }
 
     async fn publish(&self, outbox: &Outbox, tables: &[&OutboxTable]) -> Result<()> {
-        Published::read_for(self.server, self.sql, outbox, tables).await?.check_leaves(tables)?;
-        outbox_table::check_readable(self.sql, tables, &self.server.settings.user).await?;
+        let published = Published::read_for(self.server, self.sql, outbox, tables).await?;
+        published.check_leaves(tables)?;
+        if let Err(failure) = outbox_table::check_readable(self.sql, tables, &self.server.settings.user).await {
+            // A role that may not read a table may not publish it either, and the operator should hear of both at once.
+            return Err(match (tables, failure.remedy()) {
+                ([table], Some(grants)) if !failure.is_transient() && !published.coverage(table)?.is_carried() => {
+                    let publication = identifier(&outbox.definition.publication);
+                    let table = statements::filtered(&table.table.qualified, table.row_filter.as_deref());
+                    let remedy = format!("ALTER PUBLICATION {publication} ADD TABLE {table}; {grants}");
+                    failure.with_remedy(remedy)
+                }
+                _ => failure,
+            });
+        }
         publication::repair(self.server, self.sql, outbox, tables).await
     }
 }
