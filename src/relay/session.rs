@@ -15,7 +15,7 @@ use super::{
     setup::{Intent, Setup},
     sources::{
         self, Batched,
-        listed::{Listed, Rows},
+        listed::{self, Listed, Rows},
         polling::{self, Polling},
         wal::{self, Wal},
     },
@@ -252,7 +252,10 @@ impl<'a> Round<'a> {
         let (reader, slot) = (self.server.sql().await?, &self.options.slot);
         let mut source = Batched::new(Listed::new(Rows::new(&reader, self.outbox, slot, done, None), None, None));
         let store = self.store(Position::Backfill, Some(sql), record);
-        let (ending, store) = self.drive(&mut source, link, Checkpoint::after(done), store).await?;
+        let (ending, store) = tokio::select! {
+            driven = self.drive(&mut source, link, Checkpoint::after(done), store) => driven?,
+            never = listed::keep_slot_in_use(self.server, slot) => match never {},
+        };
         let (Ending::Drained, (Some(sql), Some(mut record))) = (ending, store.into_parts()) else { return Ok(None) };
         record.phase = Phase::Streaming;
         let finished = async {
