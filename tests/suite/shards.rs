@@ -16,12 +16,10 @@ fn on_each(count: u8, work: impl Fn(&[&str])) {
     (0..count).for_each(|index| work(&flags(index, count).each_ref().map(String::as_str)));
 }
 
-/// On Postgres 14 the refusal is all there is to check.
-pub fn are_supported(scene: &Scene) -> bool {
-    if scene.pg.version() < 15 {
-        scene.spawn(&["--shard", "0/2"]).fails(&["Postgres 15"]);
-    }
-    scene.pg.version() >= 15
+#[cfg(feature = "before-postgres-15")]
+#[test]
+fn shards_are_refused_before_postgres_15() {
+    Scene::new().spawn(&["--shard", "0/2"]).fails(&["Postgres 15"]);
 }
 
 #[test]
