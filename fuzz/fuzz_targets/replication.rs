@@ -1,4 +1,7 @@
 //! Any bytes from a server give frames and changes, or an error: never a panic or a large allocation.
+//!
+//! Each file in `seeds/` holds the frames of one transaction, whole or streamed. To start from them:
+//! `mkdir -p fuzz/corpus/replication && cargo +nightly fuzz run replication fuzz/corpus/replication fuzz/seeds`
 
 #![no_main]
 

@@ -1,6 +1,6 @@
 //! Transactions that Postgres streams before they commit.
 
-use std::{cell::RefCell, ops::RangeInclusive};
+use std::{cell::RefCell, ops::RangeInclusive, time::Duration};
 
 use ::postgres::Client;
 
@@ -290,4 +290,38 @@ fn a_stream_recognises_a_transaction_whether_or_not_it_was_streamed_the_first_ti
         bulk.expect(2..=600);
         bulk.pg().wait_until("(SELECT stream_txns > 0 FROM pg_stat_replication_slots)");
     }
+}
+
+#[test]
+fn a_relay_killed_halfway_through_a_large_transaction_stores_it_once_in_a_stream() {
+    // The first is kept in memory, and the second is too large for that.
+    for last in [10_000, 40_000] {
+        let bulk = Bulk::new(true);
+        let relay = bulk.relay(&["--max-in-flight", "5"]);
+        bulk.scene().insert(1..=last);
+        relay.wait_for_metric("messages_published_total", |count| count > 100.0);
+        if last == 40_000 {
+            relay.wait_for_log(STREAMING_OFF);
+        }
+        relay.kill();
+        let _relay = bulk.relay(&[]);
+        bulk.expect(1..=last);
+    }
+}
+
+#[test]
+fn two_million_rows_in_one_transaction_reach_a_stream_once_within_48_megabytes() {
+    let bulk = Bulk::new(true);
+    bulk.pg().set("logical_decoding_work_mem", "64MB");
+    bulk.pg().set("max_wal_size", "4GB");
+    bulk.pg().run("ALTER TABLE outbox_messages DROP CONSTRAINT outbox_messages_pkey");
+    let relay = bulk.relay(&[]);
+    bulk.scene().insert(1..=2_000_000);
+    let passed = format!("{CONFIRMED} >= '{}'", bulk.scene().wal_end());
+    bulk.scene().pad_wal();
+    wait_up_to(Duration::from_secs(900), "every row", || bulk.pg().holds(&passed));
+    println!("peak memory: {} MB", relay.peak_megabytes());
+    assert!(relay.peak_megabytes() <= 48);
+    bulk.expect(1..=2_000_000);
+    bulk.streamed.stream.delete();
 }
