@@ -457,12 +457,14 @@ impl Delivery {
     /// `None` if there is nothing worth saving.
     fn save_at(&self) -> Option<Instant> {
         let has_passed_messages = !self.receipts.is_empty() || self.settled.count != self.recorded.count;
+        // The held messages behind released ones get their turn only once those are recorded.
+        let ends_a_release = self.outcomes.is_empty() && self.receipts.last().is_some_and(|it| it.released.is_some());
         let at_once = Some(self.schedule.saved_at);
         match self.state {
             State::Closing(_) | State::Finished => None,
             State::Saving(_) if has_passed_messages || self.settled != self.recorded => at_once,
             State::Saving(_) => None,
-            _ if self.window.has_holds() || self.receipts.len() >= MAX_UNSAVED_RECEIPTS => at_once,
+            _ if self.window.has_holds() || ends_a_release || self.receipts.len() >= MAX_UNSAVED_RECEIPTS => at_once,
             _ if has_passed_messages || self.settled.lsn.bytes_after(self.recorded.lsn) >= IDLE_WAL_BYTES => {
                 Some(self.schedule.save_at(self.receipts.len(), self.receipt_tables.len()))
             }
