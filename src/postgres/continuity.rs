@@ -61,7 +61,7 @@ pub fn replaced(table: &OutboxTable) -> Failure {
     Failure::operator(cause, RESET)
 }
 
-fn left_out(publication: &str, table: &str) -> Failure {
+pub fn left_out(publication: &str, table: &str) -> Failure {
     let cause = format!(
         "the publication {publication} or the table {table} was dropped or changed, so rows may have been left out"
     );
@@ -170,6 +170,17 @@ fn has_lasted(was: &Identity, now: &Publication) -> bool {
     let is_same_publication = was.publication.split(':').next() == now.version.split(':').next();
     let is_explained = !was.publication_settings.is_empty() && was.publication_settings != now.settings;
     version == now.version || (is_same_publication && is_explained)
+}
+
+/// Whether more than the publication's owner differs between two of its [`Publication::settings`]. Such a change may
+/// be the second of two, of which the first kept inserts out.
+pub fn is_reconfigured(was: &str, now: &str) -> bool {
+    let options = |settings: &str| {
+        let mut options: serde_json::Map<_, _> = serde_json::from_str(settings).ok()?;
+        options.remove("pubowner");
+        Some(options)
+    };
+    options(was).is_some_and(|was| Some(was) != options(now))
 }
 
 fn standing(known: &[KnownTable], outbox: &Outbox, table: &OutboxTable, coverage: &Coverage) -> Result<Standing> {

@@ -5,14 +5,16 @@ use crate::{
     outbox::failure::Result,
     postgres::{
         audit::{Audit, Pending, Scope, State, Verdicts},
-        literal,
+        backlog::Backlog,
+        continuity, literal,
         outbox::Outbox,
         outbox_table::OutboxTable,
+        slot,
         state::{
             self,
             held::Held,
             receipts::Fate,
-            record::{Phase, Record, Start},
+            record::{Identity, Phase, Record, Start},
             row_lists,
             tables::{self, KnownTable},
         },
@@ -97,6 +99,22 @@ impl Setup<'_> {
             sql.patiently("BEGIN", listed).await
         })
         .await
+    }
+
+    /// Fails if the publication's options have changed, and the tables have rows that the slot has missed.
+    pub(super) async fn check_reconfiguration(&self, outbox: &Outbox, record: &Record, now: &Identity) -> Result<()> {
+        if !continuity::is_reconfigured(&record.identity.publication_settings, &now.publication_settings) {
+            return Ok(());
+        }
+        let count = async |audit: &mut Audit<'_>| {
+            slot::terminate_stale_walsender(self.server, self.sql, self.slot).await?;
+            let pending = Pending::In(Backlog::of_idle_slot(self.server, self.slot, outbox, record.resume).await);
+            Ok(audit.judge(self.slot, pending).await?.count(&State::MISSED))
+        };
+        match Audit::run(self.server, self.sql, Scope::of(&outbox.all()), count).await? {
+            0 => Ok(()),
+            _ => Err(continuity::left_out(&outbox.definition.publication, &outbox.label())),
+        }
     }
 
     /// Records that the slot has jumped, on an operator's word. A row that it carries after all gets its own receipt.

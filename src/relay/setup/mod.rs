@@ -180,6 +180,7 @@ impl Setup<'_> {
             return Err(Failure::operator(cause, crate::postgres::RESET));
         }
         if intent == Intent::Relay {
+            self.check_reconfiguration(outbox, &record, &verified.identity).await?;
             announce_changed_flags(&record, outbox);
         }
         // The aggregate id chooses the partition, and each partition knows only its own last id.

@@ -133,7 +133,7 @@ impl<'a> Watch<'a> {
         match self.check_publication(sql).await {
             // A table that was dropped or replaced since the look above is set-up's to judge.
             Err(_) if outbox.has_changed(sql, &self.known).await? => Ok(true),
-            checked => checked.map(|()| false),
+            checked => checked,
         }
     }
 
@@ -174,7 +174,8 @@ impl<'a> Watch<'a> {
         Ok(has_joined || is_altered || self.began.elapsed() > WAITING_TABLE_RETRY)
     }
 
-    async fn check_publication(&mut self, sql: &Sql) -> Result<()> {
+    /// Returns whether set-up has to look for rows that a change of its options may have left out.
+    async fn check_publication(&mut self, sql: &Sql) -> Result<bool> {
         let Round { server, outbox, .. } = self.round;
         let published = Published::read(server, sql, outbox).await?;
         continuity::standings(&self.record.identity, &self.known, outbox, &published)?;
@@ -198,12 +199,15 @@ impl<'a> Watch<'a> {
                 self.changed_leaves.send(ChangedLeaves { table: place, leaves, files }).ok();
             }
         }
+        if continuity::is_reconfigured(&self.record.identity.publication_settings, &publication.settings) {
+            return Ok(true);
+        }
         if self.record.identity.publication != publication.version {
             self.record.identity.publication.clone_from(&publication.version);
             self.record.identity.publication_settings.clone_from(&publication.settings);
             self.record.save_identity(sql).await?;
         }
-        Ok(())
+        Ok(false)
     }
 }
 
