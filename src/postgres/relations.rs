@@ -86,10 +86,12 @@ impl<'a> Relations<'a> {
 }
 
 pub async fn look_up(server: &Server, sql: &Sql, outbox: &Outbox, relation: &Relation) -> Result<Kinship> {
-    // Not pg_partition_tree, which locks every partition.
+    // Not pg_partition_tree, which locks every partition. Rows of a table that the outbox merely inherits from are
+    // that table's own.
     let query = "
         WITH RECURSIVE up(oid) AS (SELECT $1 UNION SELECT inhparent FROM pg_inherits JOIN up ON inhrelid = oid),
-                     down(oid) AS (SELECT $1 UNION SELECT inhrelid FROM pg_inherits JOIN down ON inhparent = oid)
+                     down(oid) AS (SELECT $1 UNION SELECT inhrelid FROM pg_inherits JOIN down ON inhparent = down.oid
+                                                   JOIN pg_class c ON c.oid = inhrelid WHERE relispartition)
         SELECT oid FROM (TABLE up UNION TABLE down) family";
     for oid in sql.values::<u32>(query, &[&relation.oid]).await? {
         if outbox.tables.iter().any(|table| table.table.oid == oid) {
