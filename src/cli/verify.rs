@@ -10,11 +10,14 @@ use super::{
     target::Target,
 };
 use crate::{
-    outbox::failure::{Failure, Result},
+    outbox::{
+        definition::spell_flag,
+        failure::{Failure, Result},
+    },
     postgres::{
         audit::{Audit, Judged, State},
         outbox_table::OutboxTable,
-        pending,
+        pending, prune,
     },
 };
 
@@ -65,6 +68,12 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
     let narrowed = target.narrowed(&args.outbox).await?;
     let tables = narrowed.tables();
     target.check_readable(&tables).await?;
+    let read = prune::read_by(sql, record, &tables).await?;
+    if let Some((_, table)) = (1..).zip(&tables).find(|(number, _)| !read.contains(number)) {
+        let its_own: Vec<&str> = record.definition.tables().map(String::as_str).collect();
+        let cause = format!("the slot {slot} does not read {}; it reads {}", table.name(), its_own.join(", "));
+        return Err(Failure::operator(cause, "correct --table or --slot"));
+    }
     let (scope, words) = args.filter.resolve(sql, &tables).await?;
     let compare = async |audit: &mut Audit<'_>| {
         let verdicts = audit.judge(slot, pending::of(server, sql, record, &narrowed.outbox).await?).await?;
@@ -100,7 +109,7 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
         return Ok(());
     }
     let cause = format!("{} missed: not delivered, and not on the way", output::count(missed, "row"));
-    Err(Failure::operator(cause, remedy(&report, &tables, missed, target.check_is_not_polled().is_ok())))
+    Err(Failure::operator(cause, remedy(&report, &tables, missed, narrowed.outbox.tables.len() > 1)))
 }
 
 fn delivered_at(row: &Judged) -> Option<jiff::Timestamp> {
@@ -127,17 +136,21 @@ fn text(report: &Report, tables: &[&OutboxTable]) -> String {
     if report.first_missed.is_empty() { counts } else { format!("{counts}\n\n{}", list(&report.first_missed)) }
 }
 
-fn remedy(report: &Report, tables: &[&OutboxTable], missed: u64, has_slot: bool) -> String {
+fn remedy(report: &Report, tables: &[&OutboxTable], missed: u64, has_many_tables: bool) -> String {
     let reset = "`outbox-cdc slot reset` sends every row that is missed or skipped, and repairs the slot";
     let first = &report.first_missed;
     let is_one_table = first.iter().all(|row| row.table == first[0].table);
-    if has_slot && (missed > first.len() as u64 || !is_one_table) {
+    // A command that is quoted here has to be pasted as it stands.
+    let is_plain = |row: &Judged| !row.id.is_empty() && !row.id.contains(|c: char| c == '`' || c.is_control());
+    if missed > first.len() as u64 || !is_one_table || !first.iter().all(is_plain) {
         return reset.into();
     }
-    let mut words = vec!["outbox-cdc", "replay"];
-    if tables.len() > 1 {
-        words.extend(["--table", tables[first[0].table].name()]);
+    let mut words = vec!["outbox-cdc replay".to_owned()];
+    if has_many_tables {
+        words.push(spell_flag("--table", tables[first[0].table].name()));
     }
-    words.extend(first.iter().flat_map(|row| ["--id", &row.id]));
-    format!("{reset}. `{}` sends only these", shell_words::join(words))
+    for row in first {
+        words.push(format!("--id={}", shell_words::quote(&row.id)));
+    }
+    format!("{reset}. `{}` sends only these", words.join(" "))
 }

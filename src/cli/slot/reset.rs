@@ -45,11 +45,12 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
     let (name, server, sql) = (target.name, &target.server, &target.sql);
     let mut outbox = target.outbox(&args.outbox).await?;
     let (start, rows) = match &args.from {
-        None => (Start::Table, "not confirmed as delivered".into()),
-        Some(TypedTime::Ago(age)) if age.is_zero() => (Start::Now, "since it starts from now".into()),
-        Some(time) => {
-            time.resolve(sql).await.map(|time| (Start::Since(time.instant), format!("created since {time}")))?
-        }
+        None => (Start::Table, " that are not confirmed as delivered".into()),
+        Some(TypedTime::Ago(age)) if age.is_zero() => (Start::Now, ", since it starts from now".into()),
+        Some(time) => time
+            .resolve(sql)
+            .await
+            .map(|time| (Start::Since(time.instant), format!(" that were created since {time}")))?,
     };
     let setup = target.setup(!args.failover.no_failover);
     slot::check_wal_level(sql).await?;
@@ -78,12 +79,16 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
         None => "- creates the slot anew\n",
     };
     let (count, tables) = (output::count(to_send, "row"), printable(&outbox.label()));
-    plan += &format!("- has the relay send {count} from {tables}, {rows}, ahead of new messages\n");
+    plan += &format!("- has the relay send {count} of {tables}{rows}, before any new message\n");
     if given_up > 0 {
         plan += &format!("- skips {} that may never have been delivered\n", output::count(given_up, "row"));
     }
     plan += &match (unrecoverable.count, &unrecoverable.cut_short) {
         (0, None) => "No message that waits in the slot will be lost.".into(),
+        (0, Some(why)) => format!(
+            "The old slot cannot be read ({why}). If it held tableless messages, or rows that were deleted before \
+             delivery, those cannot be recovered."
+        ),
         _ => format!(
             "Tableless messages, and undelivered rows that were already deleted, cannot be recovered: {}\n{}",
             unrecoverable.summary(),
