@@ -161,8 +161,9 @@ impl Audit<'_> {
         let delivered = self.evidence(&format!("slot = {slot} AND outcome = 'delivered'")).await?;
         let other = self.evidence(&format!("slot = {slot} AND outcome <> 'delivered'")).await?;
         let has_marks = format!("EXISTS (SELECT FROM {rows} WHERE is_sent)");
-        let of_other_slots =
-            self.evidence(&format!("slot <> {slot} AND outcome = 'delivered' AND {has_marks}")).await?;
+        let of_other_slots = self
+            .evidence(&format!("slot <> {slot} AND outcome NOT IN ('marked_sent', 'skipped') AND {has_marks}"))
+            .await?;
         let matched = (1..).zip(&self.tables).filter(|(_, table)| table.is_matched);
         let (numbers, oids): (Vec<u32>, Vec<u32>) = matched.map(|(number, outbox)| (number, outbox.table.oid)).unzip();
         let new_tables = format!(
@@ -189,8 +190,8 @@ impl Audit<'_> {
                               WHEN e.outcome = 'unrouted' THEN {unrouted} WHEN e.outcome = 'left_out' THEN {left_out}
                               WHEN e.outcome = 'discarded' THEN {discarded} WHEN l.id IS NOT NULL THEN {listed}
                               WHEN e.outcome = 'marked_sent' THEN {marked_sent} WHEN w.is_failed THEN {failed}
-                              WHEN e.outcome = 'skipped' THEN {skipped}
                               WHEN w.is_sent AND o.id IS NULL THEN {marked_sent}
+                              WHEN e.outcome = 'skipped' THEN {skipped}
                               WHEN w.tbl IN ({new_tables}) THEN {new} WHEN w.is_sent THEN {by_other} ELSE {missed} END state
              FROM (SELECT * FROM {rows} w WHERE NOT EXISTS (SELECT FROM {delivered} e WHERE {COVERS}) OFFSET 0) w
              LEFT JOIN (SELECT DISTINCT ON (tbl, id) * FROM {other} e ORDER BY tbl, id, seq DESC) e ON {COVERS}

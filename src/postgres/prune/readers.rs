@@ -1,15 +1,16 @@
 //! The slots that read some tables, and the rows that they are not done with.
 
 use crate::{
-    outbox::{definition::Source, failure::Result},
+    outbox::failure::Result,
     postgres::{
         audit::{Audit, Pending, State},
-        literal,
+        continuity, literal,
         name::TableName,
         outbox::Outbox,
         outbox_table::{OutboxTable, in_shard},
         parameter::array_literal,
         pending,
+        publication::Publication,
         server::Server,
         slot,
         sql::Sql,
@@ -95,7 +96,7 @@ impl Readers {
                 };
                 on_its_way = pending::of(server, sql, record, &view).await?;
                 // While the slot is in trouble, a row without a receipt is one that a reset has to send.
-                if matches!(on_its_way, Pending::In(_)) && record.definition.source == Source::Wal {
+                if matches!(on_its_way, Pending::In(_)) && has_seen_every_change(sql, record, &view).await? {
                     may_go.extend(State::MISSED);
                 }
             }
@@ -121,6 +122,16 @@ impl Readers {
         sql.patiently("BEGIN", sql.script(&statement)).await?;
         Ok(spared)
     }
+}
+
+/// Whether a relay has accepted the tables and the publication as they are now. Until then it may yet demand a reset.
+async fn has_seen_every_change(sql: &Sql, record: &Record, outbox: &Outbox) -> Result<bool> {
+    let known = tables::load(sql, &record.slot).await?;
+    let is_replaced =
+        |table: &OutboxTable| tables::find(&known, table.name()).is_some_and(|it| it.relation != table.table.oid);
+    let Some(publication) = Publication::find(sql, &outbox.definition.publication).await? else { return Ok(false) };
+    let is_reconfigured = continuity::is_reconfigured(&record.identity.publication_settings, &publication.settings);
+    Ok(!is_reconfigured && !outbox.tables.iter().any(is_replaced))
 }
 
 /// A slot reads the tables that it knows, and those that it will know once it next looks.
