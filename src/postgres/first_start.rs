@@ -13,6 +13,8 @@ use crate::outbox::{
 };
 
 const STANDARD_STATUSES: [&str; 4] = ["pending", "processing", "published", "failed"];
+/// These are not offered as the mark of a sent row, since pasting one would give up the rows that wait.
+const UNSENT_WORDS: [&str; 7] = ["pending", "processing", "failed", "new", "waiting", "queued", "scheduled"];
 /// A column with more values than this is no status.
 const MAX_VALUES: usize = 12;
 const MAX_CANDIDATES: usize = 8;
@@ -66,7 +68,11 @@ pub async fn doubt(sql: &Sql, outbox: &OutboxTable) -> Result<Option<Failure>> {
         outbox.table.qualified,
         census.rows,
         reasons.join(", and "),
-        if counts.is_empty() { String::new() } else { format!(". Rows by what may be marks: {counts}") }
+        if counts.is_empty() {
+            String::new()
+        } else {
+            format!(". These columns may say which rows were sent: {counts}")
+        }
     );
     Ok(Some(Failure::operator(cause, choices(&census))))
 }
@@ -80,9 +86,10 @@ pub async fn count_unsent(sql: &Sql, tables: &[&OutboxTable]) -> Result<u64> {
 }
 
 fn choices(census: &Census) -> String {
+    let is_unsent = |value: &str| UNSENT_WORDS.contains(&value.trim().to_lowercase().as_str());
     let mut flags = Vec::new();
     for (column, tally) in &census.tallies {
-        for value in tally.keys().flatten() {
+        for value in tally.keys().flatten().filter(|value| !is_unsent(value)) {
             let mark = if column.kind == Kind::Time { column.name.clone() } else { format!("{}={value}", column.name) };
             flags.push(spell_flag("--sent-when", &mark));
         }

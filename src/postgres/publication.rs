@@ -260,6 +260,9 @@ pub async fn check_emit_is_restricted(sql: &Sql) -> Result<()> {
     let revokes: Option<String> = sql.value(query, &[]).await?;
     revokes.map_or(Ok(()), |revokes| {
         let cause = "--message-prefix is unsafe while any role that can connect may call pg_logical_emit_message";
-        Err(Failure::operator(cause, format!("accept the risk with --allow-public-emit, or else have a superuser run sql/emit.sql or {revokes}")))
+        Err(Failure::operator(
+            cause,
+            format!("accept the risk with --allow-public-emit, or else have a superuser run sql/emit.sql or {revokes}"),
+        ))
     })
 }

@@ -8,17 +8,20 @@ mod cursor;
 mod delivery;
 mod doctor;
 mod failover;
+mod first_start;
 mod guest;
 mod held;
-mod horizon;
 mod inputs;
 mod links;
 mod metrics;
+mod migrations;
 mod operating;
 mod order;
 mod outages;
 mod polling;
 mod prune;
+mod random_migrations;
+mod receipts;
 mod recipes;
 mod replay;
 mod scheduled;
@@ -31,6 +34,7 @@ mod support;
 mod tables;
 mod tenants;
 mod upgrade;
+mod verify;
 
 #[test]
 fn every_test_that_the_docs_cite_exists() {

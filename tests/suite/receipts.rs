@@ -2,9 +2,24 @@
 
 use crate::support::*;
 
+const RECEIPTED_IDS: &str =
+    "(SELECT coalesce(sum(coalesce(cardinality(uuids), cardinality(numbers), cardinality(texts))), 0)
+                              FROM outbox_cdc.receipts)";
+
+/// Runs a relay until it has looked into every file of the table, and returns its log.
+fn look_into_files(scene: &Scene) -> String {
+    let relay = scene.relay(&[]);
+    scene.pg.wait_until(
+        "(SELECT files @> ARRAY(SELECT relfilenode FROM pg_class WHERE relkind = 'r'
+                                AND relation IN (oid, pg_partition_root(oid)))
+          FROM outbox_cdc.tables)",
+    );
+    relay.stop()
+}
+
 #[test]
 fn rows_from_before_an_adopted_slot_or_start_from_now_are_not_proven() {
-    // A few are remembered by id, and many as a range.
+    // The largest count takes more than one receipt.
     for (is_adopted, count) in [(true, 5), (false, 5), (true, 10_005)] {
         let scene = Scene::new();
         scene.insert_old(1..=count);
@@ -12,7 +27,7 @@ fn rows_from_before_an_adopted_slot_or_start_from_now_are_not_proven() {
             scene.create_slot_by_hand();
         }
         scene.drain(&["--start-from", "now"]);
-        // An update gives a row a new transaction id, inside the proven range.
+        // An update makes a row look as new as a delivered one.
         scene.pg.run(&format!("UPDATE outbox_messages SET attempt_count = 1 WHERE outbox_id = '{}'", id(1)));
         scene.insert(20_001..=20_002);
         scene.drain(&[]);
@@ -56,8 +71,13 @@ fn a_skipped_commit_that_still_waits_for_a_synchronous_standby_is_not_proven() {
     let scene = Scene::new();
     scene.drain(&[]);
     let commit = scene.commit_without_standby(1..=1);
-    let advance = scene.spawn(&["slot", "advance", "--to", &scene.wal_end(), "--yes"]);
-    advance.wait_for_log("waits for a synchronous standby");
+    scene.pg.run("SET synchronous_commit = local; ALTER ROLE postgres SET synchronous_commit = local");
+    let mut advance = scene.spawn(&["slot", "advance", "--to", &scene.wal_end(), "--yes"]);
+    wait_for("the command to end, or to wait for the standby too", || {
+        !advance.is_running()
+            || scene.pg.holds("(SELECT count(*) > 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep')")
+    });
+    assert_eq!(scene.rows(), [0; 0], "the row should still be invisible");
     scene.pg.set("synchronous_standby_names", "");
     commit.join().unwrap();
     advance.succeeds();
@@ -65,6 +85,7 @@ fn a_skipped_commit_that_still_waits_for_a_synchronous_standby_is_not_proven() {
     scene.drain(&[]);
     scene.expect_once(2..=2);
     assert_eq!(scene.prune(&[]), [1]);
+    assert_eq!(scene.json(&["verify"])["counts"]["skipped"], 1);
 }
 
 #[test]
@@ -101,7 +122,7 @@ fn rows_of_a_partition_attached_with_its_data_are_not_proven() {
     scene.pg.run("CREATE TABLE honest PARTITION OF outbox_messages FOR VALUES FROM ('2020-01-01') TO ('2021-01-01')");
     scene.insert_old(3..=3);
     assert_eq!(scene.prune(&[]), [1, 2, 3, 4, 5, 6]);
-    let log = scene.relay(&[]).stop();
+    let log = look_into_files(&scene);
     assert!(["renamed", "at_once", "twig"].iter().all(|name| log.contains(name)) && !log.contains("honest"), "{log}");
     scene.drain(&[]);
     assert_eq!(scene.prune(&[]), [1, 2, 4, 5, 6]);
@@ -112,7 +133,7 @@ fn rows_of_a_partition_attached_with_its_data_are_not_proven() {
 }
 
 #[test]
-fn the_horizon_freezes_when_the_table_leaves_the_publication_between_two_checks() {
+fn a_row_written_while_the_table_was_briefly_out_of_the_publication_is_not_proven() {
     let scene = Scene::new();
     let mut relay = scene.relay(&[]);
     scene.insert(1..=1);
@@ -123,12 +144,14 @@ fn the_horizon_freezes_when_the_table_leaves_the_publication_between_two_checks(
         insert(2..=2)
     ));
     let passed = format!("{CONFIRMED} >= '{}'", scene.wal_end());
+    scene.pad_wal();
     wait_for("the relay to pass the row, or to notice first", || scene.pg.holds(&passed) || !relay.is_running());
-    // A stop stores a last horizon, unless it notices.
+    // A stop before the next check must not wipe out the traces.
     if relay.is_running() {
         relay.signal(process::Signal::TERM);
     }
-    relay.fails(&LOST);
+    relay.exit_code();
+    scene.spawn(&[]).fails(&LOST);
     assert_eq!(scene.prune(&["--include-unproven"]), [2]);
 }
 
@@ -139,22 +162,19 @@ fn a_transaction_id_that_is_reused_after_a_crash_is_not_proven() {
     let relay = scene.relay(&[]);
     scene.insert(1..=1);
     scene.wait_until_confirmed();
-    // With the WAL writer stopped, these ids are spent in memory only, and the relay samples past them.
+    scene.pg.wait_until("(SELECT swept_seq > 0 FROM outbox_cdc.tables)");
+    // With the WAL writer stopped, these ids are spent in memory only.
     let writer: u32 =
         scene.pg.value("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'").parse().unwrap();
     process::signal(writer, process::Signal::STOP);
     scene.pg.run("DO $$ BEGIN FOR i IN 1..100 LOOP PERFORM pg_current_xact_id(); ROLLBACK; END LOOP; END $$");
-    let (spent, now) =
-        (scene.pg.value("SELECT pg_snapshot_xmax(pg_current_snapshot())"), scene.pg.value("SELECT clock_timestamp()"));
-    scene.pg.wait_until(&format!(
-        "EXISTS (SELECT FROM pg_stat_activity WHERE query LIKE '%FROM pg_current_snapshot() s'
-                 AND query_start > '{now}')"
-    ));
+    let spent = scene.pg.value("SELECT pg_snapshot_xmax(pg_current_snapshot())");
+    scene.wait_for_feedback();
     relay.signal(process::Signal::STOP);
     process::signal(writer, process::Signal::KILL);
     scene.pg.restart("immediate");
 
-    // The cursor will pass the old sample's position, and stop before this row.
+    // The cursor will pass the position at which the ids were spent, and stop before this row.
     scene.pg.run("CREATE TABLE filler AS SELECT generate_series(1, 10000)");
     scene.insert_unroutable(2..=2);
     assert!(
@@ -168,29 +188,27 @@ fn a_transaction_id_that_is_reused_after_a_crash_is_not_proven() {
 }
 
 #[test]
-fn the_horizon_is_void_on_another_cluster() {
+fn on_another_cluster_only_the_rows_with_receipts_are_proven() {
     let mut scene = Scene::new();
     scene.insert(1..=3);
     scene.drain(&[]);
     scene.expect_once(1..=3);
+    scene.insert(4..=5);
     let (dump, other) = (process::scratch().join("dump"), Postgres::fresh());
     process::run(std::process::Command::new("pg_dump").args(["-Fc", "-d", &scene.pg.url(), "-f"]).arg(&dump));
     process::run(std::process::Command::new("pg_restore").args(["-d", &other.url()]).arg(&dump));
     (scene.database_url, scene.pg) = (other.url(), other);
-    scene.pg.run(
-        "UPDATE outbox_cdc.slots SET horizon = jsonb_set(horizon, '{below}', '1000000'),
-                  identity = jsonb_set(identity, '{table_oid}', to_jsonb('outbox_messages'::regclass::oid::bigint))",
-    );
-    assert_eq!(scene.prune(&["--include-unproven"]), [1, 2, 3]);
+    assert_eq!(scene.json(&["prune", "--older-than", "0s", "--include-unproven", "--dry-run"])["rows"], 3);
     scene.pg.run("SELECT pg_create_logical_replication_slot('orders_outbox', 'pgoutput')");
     scene.spawn(&[]).fails(&["cluster", LOST[0]]);
+    assert_eq!(scene.prune(&["--include-unproven"]), [4, 5]);
     scene.run(&["slot", "reset", "--yes"]);
     scene.drain(&[]);
-    scene.expect_once(1..=3);
+    scene.expect_once(4..=5);
 }
 
 #[test]
-fn the_horizon_holds_across_transaction_id_wraparound() {
+fn receipts_hold_across_transaction_id_wraparound() {
     let mut scene = Scene::new();
     // Postgres allows no jump of half the id space, so the counter gets to the edge in three.
     for next in [0x5000_0000_u32, 0xA000_0000, 0xFFFF_FF00] {
@@ -227,7 +245,7 @@ fn an_idle_database_gets_no_steady_writes() {
     let _relays = [scene.relay(&[]), scene.relay(&["--slot", "second"])];
     scene.insert(1..=10);
     let next_transaction = || scene.pg.value("SELECT pg_snapshot_xmax(pg_current_snapshot())");
-    // Two status updates are further apart than the horizon's period.
+    // Two status updates are further apart than two sweeps of the receipts.
     wait_for("the writes to end", || {
         let before = next_transaction();
         (0..2).for_each(|_| scene.wait_for_feedback());
@@ -247,7 +265,7 @@ fn rows_written_while_a_partition_was_unlogged_are_not_proven() {
     scene.pg.run("ALTER TABLE old_rows SET LOGGED");
     scene.pg.run("UPDATE outbox_messages SET attempt_count = 1");
     scene.insert_old(2..=2);
-    assert_mentions(&scene.relay(&[]).stop(), &["old_rows", LOST[0]]);
+    assert_mentions(&look_into_files(&scene), &["old_rows", LOST[0]]);
     scene.drain(&[]);
     assert_eq!(scene.prune(&[]), [1]);
 }
@@ -268,7 +286,7 @@ fn rows_written_while_the_table_was_unlogged_are_not_proven_and_other_rewrites_c
         } else {
             scene.pg.run("ALTER TABLE outbox_messages ALTER attempt_count TYPE bigint");
         }
-        assert_eq!(scene.relay(&[]).stop().contains("rewritten"), unlogged);
+        assert_eq!(look_into_files(&scene).contains("rewritten"), unlogged);
         scene.drain(&[]);
         assert_eq!(scene.prune(&[]), left);
     }
@@ -308,4 +326,117 @@ fn the_mark_of_another_slots_relay_does_not_hide_a_row_from_a_reset() {
     assert!(scene.status()["oldest_pending_seconds"].as_f64() > Some(0.0));
     scene.drain(&[]);
     scene.expect_once(1..=2);
+}
+
+#[test]
+fn receipts_go_soon_after_their_rows_whoever_deletes_them() {
+    let scene = Scene::new();
+    let _relay = scene.relay(&[]);
+    scene.insert(1..=100);
+    for first in (101..2_101).step_by(100) {
+        scene.pg.run(&format!(
+            "{}; DELETE FROM outbox_messages WHERE outbox_id > '{}'",
+            insert(first..=first + 99),
+            id(100)
+        ));
+    }
+    scene.expect_once(1..=2_100);
+    scene.wait_until_confirmed();
+    scene.pg.wait_until(&format!("{RECEIPTED_IDS} = 100"));
+    assert_eq!(scene.json(&["verify"])["counts"]["delivered"], 100);
+
+    scene.pg.run("TRUNCATE outbox_messages");
+    scene.pg.wait_until("NOT EXISTS (SELECT FROM outbox_cdc.receipts)");
+}
+
+#[test]
+fn pruning_takes_the_receipts_of_the_pruned_rows_and_no_others() {
+    let scene = Scene::new();
+    scene.insert_old(1..=50);
+    scene.insert(51..=60);
+    scene.drain(&[]);
+    scene.run(&["prune", "--older-than", "7d", "--yes"]);
+    assert_eq!(scene.pg.value(&format!("SELECT {RECEIPTED_IDS}")), "10");
+    assert_eq!(scene.json(&["verify"])["counts"]["delivered"], 10);
+}
+
+#[test]
+fn an_id_that_is_used_again_does_not_inherit_the_receipt() {
+    // Either the creation time or the payload tells the rows apart.
+    for (created_at, payload) in [(", created_at timestamptz DEFAULT now()", "{}"), ("", r#"{"again": true}"#)] {
+        let scene = Scene::new();
+        scene.pg.run(&format!(
+            "DROP TABLE outbox_messages;
+             CREATE TABLE outbox_messages (id serial PRIMARY KEY, event_type text, payload jsonb {created_at})"
+        ));
+        let insert = |payload: &str| {
+            scene.pg.run(&format!(
+                "INSERT INTO outbox_messages (event_type, payload)
+                 SELECT 'order.confirmed', '{payload}' FROM generate_series(1, 3)"
+            ));
+        };
+        scene.run(&["init"]);
+        insert("{}");
+        scene.drain(&[]);
+        scene.take(3);
+        assert_eq!(scene.json(&["verify"])["counts"]["delivered"], 3);
+
+        scene.drop_slot_by_hand();
+        scene.pg.run("TRUNCATE outbox_messages RESTART IDENTITY");
+        insert(payload);
+        scene.spawn(&["verify"]).fails(&["3 rows missed"]);
+        if !created_at.is_empty() {
+            assert_eq!(scene.json(&["prune", "--older-than", "0s", "--yes"])["rows"], 0);
+        }
+        scene.run(&["slot", "reset", "--yes"]);
+        scene.drain(&[]);
+        assert!(scene.take(3).iter().all(|message| message.text() == payload));
+        assert_eq!(scene.json(&["verify"])["counts"]["delivered"], 3);
+    }
+}
+
+#[test]
+fn a_mark_that_another_slots_relay_wrote_without_delivering_settles_nothing() {
+    let scene = Scene::new();
+    scene.drain(&[]);
+    scene.run(&["init", "--slot", "marker", "--allow-unroutable", "other.#"]);
+    scene.drop_slot_by_hand();
+    scene.insert_unroutable(1..=2);
+    scene.drain(&["--slot", "marker", "--mark-published", "--allow-unroutable", "other.#"]);
+    assert!(scene.pg.holds("(SELECT bool_and(status = 'published') FROM outbox_messages)"));
+    assert_eq!(scene.prune(&[]), [1, 2]);
+    assert_eq!(scene.json(&["slot", "reset", "--dry-run"])["backfill_rows"], 2);
+}
+
+#[test]
+fn receipts_match_their_rows_whatever_the_types_of_id_payload_and_time() {
+    let long = "repeat('é', 3000) || n";
+    let cases = [
+        ("bigint", "-n", "json", format!("json_build_object('a',  {long})"), "timestamptz"),
+        ("text", r#"'a "b", {c}\ ' || n"#, "text", long.into(), "timestamp"),
+        ("char(8)", "n", "bytea", format!("convert_to({long}, 'UTF8')"), "timestamptz(0)"),
+        ("numeric(9, 2)", "n", "jsonb", format!("to_jsonb({long})"), "timestamp(3)"),
+        ("bytea", "convert_to('id' || n, 'UTF8')", "varchar", "''".into(), "timestamptz"),
+    ];
+    for (id_type, id, payload_type, payload, time_type) in cases {
+        let scene = Scene::new();
+        scene.pg.run(&format!(
+            "ALTER DATABASE postgres SET timezone = 'America/St_Johns'; ALTER DATABASE postgres SET datestyle = 'SQL, DMY';
+             ALTER DATABASE postgres SET bytea_output = 'escape'; DROP TABLE outbox_messages;
+             CREATE TABLE outbox_messages (id {id_type} PRIMARY KEY, event_type text, payload {payload_type},
+                                           created_at {time_type})"
+        ));
+        // The first rows go by the backfill, and the others through the slot.
+        for numbers in ["1, 3", "4, 6"] {
+            scene.pg.run(&format!(
+                "INSERT INTO outbox_messages
+                 SELECT {id}, 'order.confirmed', {payload}, now() - n * interval '1 day' FROM generate_series({numbers}) n"
+            ));
+            scene.drain(&[]);
+        }
+        assert_eq!(scene.json(&["verify"])["counts"]["delivered"], 6, "{id_type}");
+        assert_eq!(scene.json(&["prune", "--older-than", "108h", "--yes"])["rows"], 2, "{id_type}");
+        assert_eq!(scene.json(&["verify"])["counts"]["delivered"], 4, "{id_type}");
+        assert_eq!(scene.pg.value(&format!("SELECT {RECEIPTED_IDS}")), "4", "{id_type}");
+    }
 }

@@ -1,0 +1,222 @@
+//! What a migration of the table or its publication, or a hand on the slot, does to rows that are yet to be sent.
+
+use std::time::{Duration, Instant};
+
+use crate::support::*;
+
+const SWAP: &str = "ALTER TABLE outbox_messages RENAME TO outbox_old;
+                    CREATE TABLE outbox_messages (LIKE outbox_old INCLUDING ALL)";
+const COPY: &str = "INSERT INTO outbox_messages SELECT * FROM outbox_old";
+
+/// A running relay that has delivered the rows 1 to 3.
+fn delivering(scene: &Scene) -> Relay {
+    let relay = scene.relay(&[]);
+    scene.insert(1..=3);
+    scene.expect_once(1..=3);
+    scene.wait_until_confirmed();
+    relay
+}
+
+fn reset_and_drain(scene: &Scene) {
+    scene.run(&["slot", "reset", "--yes"]);
+    scene.drain(&[]);
+    scene.run(&["verify"]);
+}
+
+#[test]
+fn a_swapped_table_stops_the_relay_in_ten_seconds_and_a_reset_sends_no_copied_history() {
+    let scene = Scene::new();
+    let relay = delivering(&scene);
+    scene.pg.run(&format!("{SWAP}; {COPY}"));
+    let swapped = Instant::now();
+    scene.insert(4..=6);
+    relay.fails(&["outbox_messages", LOST[0]]);
+    assert!(swapped.elapsed() < Duration::from_secs(10), "noticed after {:?}", swapped.elapsed());
+    scene.spawn(&["verify"]).fails(&["3 rows missed"]);
+    reset_and_drain(&scene);
+    scene.expect_once(4..=6);
+}
+
+#[test]
+fn rows_that_wait_in_the_slot_are_delivered_though_a_swap_left_them_in_the_old_table() {
+    let scene = Scene::new();
+    delivering(&scene).stop();
+    scene.insert(4..=5);
+    scene.pg.run(SWAP);
+    scene.insert(6..=7);
+    scene.spawn(&[]).fails(&LOST);
+    assert_eq!(scene.prune(&["--include-unproven"]), [6, 7]);
+    reset_and_drain(&scene);
+    assert_eq!(scene.expect_in(Order::Any, 4..=7), 0);
+}
+
+#[test]
+fn a_swap_that_also_publishes_the_new_table_does_not_stop_the_relay() {
+    let scene = Scene::new();
+    let relay = delivering(&scene);
+    scene.pg.run(&format!("{SWAP}; {COPY}; ALTER PUBLICATION orders_outbox ADD TABLE outbox_messages"));
+    scene.insert(4..=6);
+    scene.pg.wait_until("(SELECT relation = 'outbox_messages'::regclass FROM outbox_cdc.tables)");
+    scene.insert(7..=7);
+    scene.wait_until_confirmed();
+    scene.expect_once(4..=7);
+    relay.stop();
+    assert_eq!(scene.prune(&[]), [0; 0]);
+}
+
+#[test]
+fn a_table_that_takes_over_the_name_with_rows_of_its_own_stops_the_relay() {
+    let scene = Scene::new();
+    let relay = delivering(&scene);
+    scene.pg.run(&format!("{SWAP}; {}; ALTER PUBLICATION orders_outbox ADD TABLE outbox_messages", insert(4..=5)));
+    relay.fails(&LOST);
+    assert_eq!(scene.prune(&["--include-unproven"]), [4, 5]);
+    reset_and_drain(&scene);
+    scene.expect_once(4..=5);
+}
+
+#[test]
+fn rows_that_arrive_under_a_new_partitioned_parent_are_delivered() {
+    let scene = Scene::new();
+    let relay = delivering(&scene);
+    scene.pg.run(
+        "CREATE TABLE parent (LIKE outbox_messages INCLUDING DEFAULTS) PARTITION BY RANGE (created_at);
+         ALTER TABLE parent ATTACH PARTITION outbox_messages DEFAULT;
+         ALTER PUBLICATION orders_outbox ADD TABLE parent",
+    );
+    scene.insert(4..=103);
+    scene.expect_once(4..=103);
+    relay.stop();
+    scene.pg.run(&insert(104..=105).replace("outbox_messages", "parent"));
+    assert_eq!(scene.prune(&["--include-unproven"]), [104, 105]);
+    scene.drain(&[]);
+    scene.expect_once(104..=105);
+}
+
+#[test]
+fn a_partitioned_parent_that_takes_over_the_name_loses_no_row() {
+    let scene = Scene::new();
+    let relay = delivering(&scene);
+    scene.pg.run(
+        "ALTER TABLE outbox_messages RENAME TO outbox_old;
+         CREATE TABLE outbox_messages (LIKE outbox_old INCLUDING DEFAULTS) PARTITION BY RANGE (created_at);
+         ALTER TABLE outbox_messages ATTACH PARTITION outbox_old DEFAULT;
+         ALTER PUBLICATION orders_outbox ADD TABLE outbox_messages",
+    );
+    scene.insert(4..=103);
+    scene.pg.wait_until("(SELECT relation = 'outbox_messages'::regclass FROM outbox_cdc.tables)");
+    scene.wait_until_confirmed();
+    scene.expect_once(4..=103);
+    relay.stop();
+    assert_eq!(scene.json(&["verify"])["counts"]["delivered"], 103);
+}
+
+#[test]
+fn rows_of_a_table_that_the_outbox_inherits_from_are_not_sent() {
+    let scene = Scene::new();
+    scene.pg.run(
+        "CREATE PUBLICATION orders_outbox FOR ALL TABLES;
+         CREATE TABLE base (LIKE outbox_messages INCLUDING DEFAULTS);
+         ALTER TABLE outbox_messages INHERIT base",
+    );
+    scene.drain(&[]);
+    scene.pg.run(&insert(1..=1).replace("outbox_messages", "base"));
+    scene.insert(2..=2);
+    scene.drain(&[]);
+    scene.expect_once([2]);
+}
+
+#[test]
+fn failed_rows_that_are_set_pending_after_init_are_spared_until_they_are_sent() {
+    let scene = Scene::new();
+    scene.insert_with(1..=5, &[("status", "'failed'")]);
+    scene.run(&["init"]);
+    scene.pg.run("UPDATE outbox_messages SET status = 'pending'");
+    scene.drain(&["--retention", "0s"]);
+    assert_eq!(scene.prune(&[]), [1, 2, 3, 4, 5]);
+    scene.spawn(&["verify"]).fails(&["5 rows missed"]);
+    reset_and_drain(&scene);
+    scene.expect_once(1..=5);
+}
+
+#[test]
+fn a_reset_sends_the_rows_from_before_an_adopted_slot_whatever_their_dates() {
+    let scene = Scene::new();
+    scene.insert_with(1..=12_000, &[("created_at", "now() + interval '1 hour'")]);
+    scene.create_slot_by_hand();
+    scene.drain(&[]);
+    scene.pg.run("UPDATE outbox_messages SET attempt_count = 1");
+    scene.drain(&[]);
+    reset_and_drain(&scene);
+    assert_eq!(scene.expect_in(Order::Any, 1..=12_000), 0);
+}
+
+#[test]
+fn a_slot_that_was_advanced_by_hand_past_a_single_row_is_noticed() {
+    let scene = Scene::new();
+    delivering(&scene).kill();
+    scene.pg.wait_until("NOT (SELECT active FROM pg_replication_slots)");
+    scene.insert(4..=4);
+    scene.pg.run("SELECT pg_replication_slot_advance('orders_outbox', pg_current_wal_flush_lsn())");
+    scene.spawn(&[]).fails(&["skipped WAL", LOST[0]]);
+    assert_eq!(scene.prune(&["--include-unproven"]), [4]);
+    reset_and_drain(&scene);
+    scene.expect_once([4]);
+}
+
+#[test]
+fn changes_that_cannot_lose_a_row_stop_neither_a_running_relay_nor_the_next_start() {
+    let scene = Scene::new();
+    scene.pg.run("CREATE ROLE first_owner SUPERUSER; CREATE ROLE second_owner SUPERUSER; CREATE TABLE other (n int)");
+    let relay = delivering(&scene);
+    let changes = [
+        "ALTER PUBLICATION orders_outbox OWNER TO first_owner",
+        "ALTER PUBLICATION orders_outbox ADD TABLE other; ALTER TABLE outbox_messages OWNER TO first_owner;
+         ALTER PUBLICATION orders_outbox SET (publish = 'insert, truncate')",
+    ];
+    for (number, change) in (4..).zip(changes) {
+        scene.pg.run(change);
+        scene.pg.wait_until(
+            "(SELECT identity->>'publication' = concat(p.oid, ':', p.xmin) FROM outbox_cdc.slots, pg_publication p)",
+        );
+        scene.insert(number..=number);
+        scene.expect_once([number]);
+    }
+    relay.stop();
+    scene.insert(6..=6);
+    scene.pg.run(
+        "ALTER PUBLICATION orders_outbox OWNER TO second_owner; ALTER PUBLICATION orders_outbox SET (publish = 'insert')",
+    );
+    scene.drain(&[]);
+    scene.expect_once([6]);
+}
+
+#[test]
+fn a_spell_without_inserts_is_noticed_though_the_publication_ends_up_with_other_options() {
+    let scene = Scene::new();
+    let relay = delivering(&scene);
+    scene.pg.run(&format!(
+        "ALTER PUBLICATION orders_outbox SET (publish = 'update'); {};
+         ALTER PUBLICATION orders_outbox SET (publish = 'insert, update')",
+        insert(4..=4)
+    ));
+    relay.fails(&["left out", LOST[0]]);
+    scene.spawn(&[]).fails(&["left out", LOST[0]]);
+    assert_eq!(scene.prune(&["--include-unproven"]), [4]);
+    reset_and_drain(&scene);
+    scene.expect_once([4]);
+}
+
+#[test]
+fn a_relay_that_exits_when_drained_still_reports_a_partition_that_came_with_rows() {
+    let scene = Scene::new();
+    scene.pg.run(PARTITIONED);
+    scene.drain(&[]);
+    scene.pg.run(&format!(
+        "CREATE TABLE loaded (LIKE plain INCLUDING DEFAULTS); {}; ALTER TABLE outbox_messages ATTACH PARTITION loaded DEFAULT",
+        insert_with(1..=2, &[("created_at", "'2019-06-01'")]).replace("outbox_messages", "loaded")
+    ));
+    let mut relay = scene.spawn(&["--exit-when-drained"]);
+    assert_eq!(relay.exit_code(), Some(0));
+    assert_mentions(&relay.log(), &["loaded", "2 rows", LOST[0]]);
+}
