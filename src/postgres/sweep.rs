@@ -2,7 +2,8 @@
 //!
 //! Each new receipt is compared with the table once. Old ones are compared again only after the table's count of
 //! deletions has moved, so a table that is never pruned costs nothing more as it grows. A comparison takes a sample of
-//! a receipt's ids, and all of them only if the sample has lost a row.
+//! a receipt's ids, and all of them only if the sample has lost a row. Until its first deletion a table is not compared
+//! at all, because reading a fresh page can make Postgres write all of it to the WAL.
 
 use std::collections::HashSet;
 
@@ -21,6 +22,9 @@ const PAGE_RECEIPTS: usize = 200;
 /// Receipts are compared in full until they have this many ids together.
 const FULL_IDS: usize = 20_000;
 
+/// A `seq` that no receipt comes after.
+const NO_RECEIPT: i64 = i64::MAX;
+
 /// A receipt's `seq`, with some or all of its ids.
 type Listed = (i64, Vec<String>);
 
@@ -29,9 +33,12 @@ pub async fn run(sql: &Sql, slot: &SlotName, tables: &[&OutboxTable], has_pruned
     // A truncated or dropped partition deletes rows without counting them.
     let query = format!(
         "{LEAVES},
-         now AS (SELECT place, concat(sum(pg_stat_get_tuples_deleted(oid)), ' ', sum(relfilenode::bigint)) deletions
+         now AS (SELECT place, concat(sum(pg_stat_get_tuples_deleted(oid)), ' ', sum(relfilenode::bigint)) deletions,
+                        sum(pg_stat_get_tuples_deleted(oid)) = 0 AND current_setting('track_counts')::bool is_intact
                  FROM leaves JOIN pg_class USING (oid) GROUP BY place)
-         SELECT place, now.deletions, CASE WHEN $4 OR now.deletions <> t.deletions THEN 0 ELSE swept_seq END after
+         SELECT place, now.deletions,
+                CASE WHEN $4 THEN 0 WHEN is_intact AND t.deletions = '' THEN {NO_RECEIPT}
+                     WHEN now.deletions <> t.deletions THEN 0 ELSE swept_seq END after
          FROM now JOIN outbox_cdc.tables t ON slot = $2 AND name = ($3)[place] AND relation = ($1)[place]
          WHERE $4 OR now.deletions <> t.deletions
             OR EXISTS (SELECT FROM outbox_cdc.receipts WHERE table_name = name AND seq > swept_seq)"
