@@ -202,7 +202,7 @@ fn on_another_cluster_only_the_rows_with_receipts_are_proven() {
     scene.pg.run("SELECT pg_create_logical_replication_slot('orders_outbox', 'pgoutput')");
     scene.spawn(&[]).fails(&["cluster", LOST[0]]);
     assert_eq!(scene.prune(&["--include-unproven"]), [4, 5]);
-    scene.run(&["slot", "reset", "--yes"]);
+    assert_eq!(scene.json(&["slot", "reset", "--yes"])["kept_slot"], true);
     scene.drain(&[]);
     scene.expect_once(4..=5);
 }
@@ -333,6 +333,8 @@ fn receipts_go_soon_after_their_rows_whoever_deletes_them() {
     let scene = Scene::new();
     let _relay = scene.relay(&[]);
     scene.insert(1..=100);
+    // The relay has now seen a table without deletions, whose receipts it does not compare.
+    scene.pg.wait_until("(SELECT swept_seq > 0 FROM outbox_cdc.tables)");
     for first in (101..2_101).step_by(100) {
         scene.pg.run(&format!(
             "{}; DELETE FROM outbox_messages WHERE outbox_id > '{}'",
@@ -432,7 +434,7 @@ fn receipts_match_their_rows_whatever_the_types_of_id_payload_and_time() {
                 "INSERT INTO outbox_messages
                  SELECT {id}, 'order.confirmed', {payload}, now() - n * interval '1 day' FROM generate_series({numbers}) n"
             ));
-            scene.drain(&[]);
+            scene.drain(if id_type == "bytea" { &["--set", "id={id}"] } else { &[] });
         }
         assert_eq!(scene.json(&["verify"])["counts"]["delivered"], 6, "{id_type}");
         assert_eq!(scene.json(&["prune", "--older-than", "108h", "--yes"])["rows"], 2, "{id_type}");

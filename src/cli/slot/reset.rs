@@ -63,7 +63,8 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
         target.backlog(&outbox).await?.read().await?.find_rowless(sql, &outbox, |message| rowless.add(message)).await
     };
     let rowless = Affected::default().count(find_rowless).await;
-    let keeps_slot = start == Start::Table && rowless.count > 0 && rowless.cut_short.is_none();
+    let has_moved = setup.has_moved(target.record.as_ref()).await?;
+    let keeps_slot = start == Start::Table && (rowless.count > 0 || has_moved) && rowless.cut_short.is_none();
     let pending = if keeps_slot { Pending::In(target.backlog(&outbox).await) } else { Pending::Nothing };
     let selection = Selection { tables: outbox.all(), start, snapshot: None, pending };
     let (to_send, given_up) = output::busy("counting rows", setup.count(selection)).await?;
@@ -74,6 +75,7 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
         plan += &format!("- repairs the publication ({})\n", printable(fault.cause()));
     }
     plan += match &target.slot {
+        Some(_) if keeps_slot && has_moved => "- keeps the slot, which is already on this cluster\n",
         Some(_) if keeps_slot => "- keeps the slot, because messages wait in it that have no row in the table\n",
         Some(_) => "- drops the slot and creates it anew\n",
         None => "- creates the slot anew\n",

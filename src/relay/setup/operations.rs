@@ -108,22 +108,29 @@ impl Setup<'_> {
         Ok(slot.usable()?.max(recorded.filter(|lsn| *lsn <= slot.wal_end).unwrap_or_default()))
     }
 
-    /// `None` unless the slot can be read to its end, and has messages that the table could not give back.
+    /// Whether the slot has come with the database to another cluster, as pg_upgrade brings it. Writers may be at work
+    /// there already, and a message without a row must not fall between that slot and a new one.
+    pub async fn has_moved(&self, record: Option<&Record>) -> Result<bool> {
+        let system_id = continuity::system_id(self.sql).await?;
+        Ok(record.is_some_and(|record| record.phase != Phase::Dropped && record.identity.system_id != system_id))
+    }
+
+    /// `None` unless the slot can be read to its end, and has moved or has messages that the table could not give back.
     pub(super) async fn position_worth_keeping(
         &self,
         outbox: &Outbox,
         slot: &Slot,
         record: Option<&Record>,
     ) -> Result<Option<Lsn>> {
-        let mut has_rowless = false;
+        let mut is_needed = self.has_moved(record).await?;
         let read = async {
             let from = Checkpoint { lsn: self.position(slot, record).await?, count: 0 };
             let mut messages = Backlog::of_idle_slot(self.server, self.slot, outbox, from).await?.read().await?;
-            messages.find_rowless(self.sql, outbox, |_| has_rowless = true).await?;
+            messages.find_rowless(self.sql, outbox, |_| is_needed = true).await?;
             Ok(from.lsn)
         };
         match read.await {
-            Ok(position) => Ok(has_rowless.then_some(position)),
+            Ok(position) => Ok(is_needed.then_some(position)),
             Err(Failure::Operator(_) | Failure::Unmappable(_)) => Ok(None),
             Err(failure) => Err(failure),
         }
