@@ -8,7 +8,7 @@ use crate::outbox::{
     message::Message,
 };
 
-const BATCH_HEADS: u32 = 2_000;
+const BATCH_HEADS: u32 = 1_000;
 const BATCH_MESSAGES: u32 = 4_000;
 const BATCH_BYTES: u32 = 2 << 20;
 

@@ -38,6 +38,8 @@ const MESSAGE_COLUMNS: &str = "seq, id, event_type, aggregate_type, aggregate_id
 const BODY_SIZE: &str = "coalesce(parted_size, length(body))";
 /// The same as `closed_at IS NULL`, for a statement that must not go by the index of all open messages.
 const IS_OPEN: &str = "state NOT IN ('released', 'discarded')";
+/// Statistics that say few messages are held would have Postgres fetch and sort a whole aggregate to find its first.
+const IN_INDEX_ORDER: &str = "SET LOCAL enable_bitmapscan = off";
 
 #[derive(Clone, Copy)]
 pub struct Held<'a> {
@@ -118,7 +120,7 @@ impl Held<'_> {
     /// Begins a transaction that changes held messages. There is one at a time for each slot, so that the relay and
     /// the commands agree on the first message of each aggregate.
     pub fn begin(&self) -> String {
-        format!("BEGIN; SELECT pg_advisory_xact_lock({HELD}, {})", lock::key(self.slot))
+        format!("BEGIN; {IN_INDEX_ORDER}; SELECT pg_advisory_xact_lock({HELD}, {})", lock::key(self.slot))
     }
 
     /// The same, with a commit that waits for synchronous standbys, because a held copy may be the only one.
@@ -149,7 +151,7 @@ impl Held<'_> {
                  SELECT FROM outbox_cdc.held_messages WHERE {} AND blocking ORDER BY ordering_key, seq LIMIT 1) held",
             in_aggregate("key")
         );
-        self.sql.values(&query, &[&&**self.slot, keys]).await
+        self.sql.atomically(&format!("BEGIN; {IN_INDEX_ORDER}"), self.sql.values(&query, &[&&**self.slot, keys])).await
     }
 
     pub async fn blocks_any(&self) -> Result<bool> {
