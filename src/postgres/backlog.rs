@@ -68,7 +68,7 @@ impl<'a> Backlog<'a> {
 
     pub async fn read_to(self, end: Lsn) -> Result<Messages<'a>> {
         Ok(Messages {
-            reader: Reader::start(self.server, self.replication, &self.slot, self.outbox, self.from).await?,
+            reader: Reader::start(self.server, self.replication, &self.slot, self.outbox, self.from, false).await?,
             end,
         })
     }

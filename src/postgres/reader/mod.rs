@@ -77,35 +77,18 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     /// Starts at `from`, or at the slot's own position if that is later. Reading does not move the slot.
+    ///
+    /// With `is_streaming`, the slot must not be beyond `from`. Nor may it be temporary, since reading may take a new
+    /// connection.
     pub async fn start(
         server: &'a Server,
-        replication: Replication,
-        slot: &str,
-        outbox: &'a Outbox,
-        from: Checkpoint,
-    ) -> Result<Self> {
-        Self::open(server, replication, Decoding::new(slot, &outbox.definition, false), outbox, from).await
-    }
-
-    /// The same, with large transactions streamed. That may take a new connection, which a temporary slot would not
-    /// survive, and the slot must not be beyond `from`.
-    pub async fn start_streaming(
-        server: &'a Server,
-        replication: Replication,
-        slot: &str,
-        outbox: &'a Outbox,
-        from: Checkpoint,
-    ) -> Result<Self> {
-        Self::open(server, replication, Decoding::new(slot, &outbox.definition, true), outbox, from).await
-    }
-
-    async fn open(
-        server: &'a Server,
         mut replication: Replication,
-        decoding: Decoding,
+        slot: &str,
         outbox: &'a Outbox,
         from: Checkpoint,
+        is_streaming: bool,
     ) -> Result<Self> {
+        let decoding = Decoding::new(slot, &outbox.definition, is_streaming);
         replication.start(&decoding.command(from.lsn)).await?;
         let prefix = outbox.definition.message_prefix.as_deref();
         let first_table = outbox.tables.first().filter(|_| prefix.is_some());

@@ -71,7 +71,7 @@ impl<'a> Wal<'a> {
         let mut status = tokio::time::interval(STATUS_INTERVAL);
         status.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(Self {
-            reader: Some(Reader::start_streaming(server, replication, slot, outbox, from).await?),
+            reader: Some(Reader::start(server, replication, slot, outbox, from, true).await?),
             status,
             heard_at: Instant::now(),
             has_reached_end: settings.end.is_some_and(|end| from.lsn >= end),
