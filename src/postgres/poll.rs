@@ -62,7 +62,7 @@ fn oldest_first(table: &OutboxTable) -> String {
 }
 
 /// The unsent rows in order, without those that are `taken` already.
-pub async fn find(sql: &Sql, slot: &SlotName, table: &OutboxTable, taken: &Vec<&str>) -> Result<Unsent> {
+pub async fn find(sql: &Sql, slot: &SlotName, table: &OutboxTable, taken: Vec<&str>) -> Result<Unsent> {
     let condition = format!("{} AND {} NOT IN (SELECT unnest($1))", condition(slot, table), table.id_text());
     let oldest = oldest_first(table);
     let query = format!(
@@ -71,7 +71,7 @@ pub async fn find(sql: &Sql, slot: &SlotName, table: &OutboxTable, taken: &Vec<&
         Part::new(table, condition).select_for_order()?,
         order_by(&[table])
     );
-    let row = match sql.within(TIME_LIMIT, BEGIN, sql.row(&query, &[taken])).await {
+    let row = match sql.within(TIME_LIMIT, BEGIN, sql.row(&query, &[&taken])).await {
         Err(Failure::Contention(_)) => return Ok(Unsent::TooMany),
         row => row?,
     };

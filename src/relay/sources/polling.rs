@@ -104,7 +104,7 @@ impl<'a> Polling<'a> {
             // To drain, every waiting row is listed at once, so that a busy writer cannot keep the relay running.
             let found = match self.settings.ends_when_drained {
                 true => Ok(Unsent::TooMany),
-                false => poll::find(sql, slot, table, &taken.map(|(_, row)| row.id.as_str()).collect()).await,
+                false => poll::find(sql, slot, table, taken.map(|(_, row)| row.id.as_str()).collect()).await,
             };
             match found {
                 Ok(Unsent::Rows(page)) if page.ids.is_empty() => {}
