@@ -4,12 +4,9 @@ use std::collections::HashMap;
 
 use super::{
     RESET, coverage::Coverage, identifier, literal, outbox::Outbox, outbox_table::OutboxTable, server::Server,
-    sql::Sql, statements, table::Generated,
+    sql::Sql, statements, table::GENERATED_COLUMNS,
 };
 use crate::outbox::failure::{Failure, Result};
-
-/// The first version that can publish a stored generated column.
-const GENERATED_COLUMNS: i32 = 18;
 
 #[derive(Clone, Debug)]
 pub struct Publication {
@@ -69,15 +66,8 @@ impl Publication {
         }
         for column in table.columns.iter().map(|column| &column.name).filter(|column| outbox.mapping.reads(column)) {
             let is_listed = coverage.columns.as_ref().map(|listed| listed.contains(column));
+            table.check_can_publish(column, server.version)?;
             match table.details(column).generated {
-                Some(kind) if kind == Generated::Virtual || server.version < GENERATED_COLUMNS => {
-                    return Err(Failure::operator(
-                        format!(
-                            "the column {column} is generated, and only stored ones can be published, from Postgres 18 on"
-                        ),
-                        "fill it with a default or a trigger, or name another with --column",
-                    ));
-                }
                 Some(_) if !is_listed.unwrap_or(self.publishes_generated) => {
                     let name = identifier(&self.name);
                     return Err(self.fault(format!("leaves out the generated column {column}")).with_remedy(format!(
