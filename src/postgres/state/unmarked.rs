@@ -39,7 +39,7 @@ impl Marker<'_> {
                 let ids: Vec<String> = batch.iter().map(|row| row.id.to_string()).collect();
                 let mut created: Vec<&str> = batch.iter().filter_map(|row| row.created.as_deref()).collect();
                 created.dedup();
-                let marked = match self.mark_all(table, &ids, &created).await {
+                let marked = match self.mark_all(table, &ids, created).await {
                     Ok(()) => continue,
                     Err(Failure::Contention(_)) => self.mark_unlocked(table, ids.clone()).await,
                     Err(failure) => Err(failure),
@@ -92,12 +92,12 @@ impl Marker<'_> {
         Ok(())
     }
 
-    async fn mark_all(&self, outbox: &OutboxTable, ids: &Vec<String>, created: &Vec<&str>) -> Result<()> {
+    async fn mark_all(&self, outbox: &OutboxTable, ids: &Vec<String>, created: Vec<&str>) -> Result<()> {
         let update = update(outbox, &format!("{} AND {}", self.is_owned, outbox.is_among(Role::Id, "$1")?))?;
         let marked = async {
             if let Some(nearby) = outbox.created_between("$2::timestamptz", "$3::timestamptz") {
                 let bounds = "SELECT min(time)::text, max(time)::text FROM unnest($1::timestamptz[]) time";
-                let bounds = self.sql.row(bounds, &[created]).await?;
+                let bounds = self.sql.row(bounds, &[&created]).await?;
                 let (oldest, newest): (Option<&str>, Option<&str>) = (bounds.try_get(0)?, bounds.try_get(1)?);
                 let count = self.sql.execute(&format!("{update} AND {nearby}"), &[ids, &oldest, &newest]).await?;
                 if count >= ids.len() as u64 {
