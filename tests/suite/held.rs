@@ -75,6 +75,8 @@ fn the_cursor_passes_a_held_message_only_once_its_copy_is_committed() {
     drop(blocker);
     scene.drain(&HOLD_AGGREGATE);
     assert_eq!(states(&scene).len(), 1);
+    // The cursor had not passed the message behind it either.
+    scene.expect_once([2]);
 }
 
 #[test]
