@@ -132,7 +132,9 @@ fn failed_rows_that_are_set_pending_after_init_are_spared_until_they_are_sent() 
     scene.insert_with(1..=5, &[("status", "'failed'")]);
     scene.run(&["init"]);
     scene.pg.run("UPDATE outbox_messages SET status = 'pending'");
-    scene.drain(&["--retention", "0s"]);
+    scene.insert(6..=6);
+    scene.drain(&[]);
+    scene.expect_once([6]);
     assert_eq!(scene.prune(&[]), [1, 2, 3, 4, 5]);
     scene.spawn(&["verify"]).fails(&["5 rows missed"]);
     reset_and_drain(&scene);
@@ -146,17 +148,27 @@ fn a_reset_sends_the_rows_from_before_an_adopted_slot_whatever_their_dates() {
     scene.create_slot_by_hand();
     scene.drain(&[]);
     scene.pg.run("UPDATE outbox_messages SET attempt_count = 1");
+    scene.insert(12_001..=12_001);
     scene.drain(&[]);
+    assert_eq!(scene.json(&["slot", "reset", "--dry-run"])["backfill_rows"], 12_000);
     reset_and_drain(&scene);
-    assert_eq!(scene.expect_in(Order::Any, 1..=12_000), 0);
+    assert_eq!(scene.expect_in(Order::Any, 1..=12_001), 0);
 }
 
 #[test]
 fn a_slot_that_was_advanced_by_hand_past_a_single_row_is_noticed() {
     let scene = Scene::new();
-    delivering(&scene).kill();
+    let relay = scene.relay(&[]);
+    // The first rows make Postgres write whole pages, and the jump is to be small.
+    for number in 1..=3 {
+        let before = scene.pg.value(&format!("BEGIN; {}; SELECT pg_current_wal_insert_lsn(); COMMIT", insert(number..=number)));
+        scene.pg.wait_until(&format!("{CONFIRMED} > '{before}'"));
+    }
+    scene.expect_once(1..=3);
+    relay.kill();
     scene.pg.wait_until("NOT (SELECT active FROM pg_replication_slots)");
     scene.insert(4..=4);
+    assert!(scene.pg.holds(&format!("pg_current_wal_flush_lsn() - {CONFIRMED} < 16000")), "the jump should be small");
     scene.pg.run("SELECT pg_replication_slot_advance('orders_outbox', pg_current_wal_flush_lsn())");
     scene.spawn(&[]).fails(&["skipped WAL", LOST[0]]);
     assert_eq!(scene.prune(&["--include-unproven"]), [4]);
