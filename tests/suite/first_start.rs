@@ -120,7 +120,7 @@ fn a_role_without_the_schema_is_told_the_one_statement_that_it_needs() {
 }
 
 #[test]
-fn rows_that_were_left_to_the_old_relay_are_settled_once_it_marks_them() {
+fn a_mark_does_not_settle_a_row_that_was_skipped() {
     let scene = Scene::new();
     scene.insert(1..=3);
     scene.drain(&["--start-from", "now"]);
@@ -128,6 +128,6 @@ fn rows_that_were_left_to_the_old_relay_are_settled_once_it_marks_them() {
         "UPDATE outbox_messages SET status = 'published', published_at = now() WHERE outbox_id < '{}'",
         id(3)
     ));
-    assert_eq!(scene.json(&["slot", "reset", "--dry-run"])["backfill_rows"], 1);
-    assert_eq!(scene.prune(&[]), [3]);
+    assert_eq!(scene.json(&["slot", "reset", "--dry-run"])["backfill_rows"], 3);
+    assert_eq!(scene.prune(&[]), [1, 2, 3]);
 }

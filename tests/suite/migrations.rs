@@ -161,7 +161,8 @@ fn a_slot_that_was_advanced_by_hand_past_a_single_row_is_noticed() {
     let relay = scene.relay(&[]);
     // The first rows make Postgres write whole pages, and the jump is to be small.
     for number in 1..=3 {
-        let before = scene.pg.value(&format!("BEGIN; {}; SELECT pg_current_wal_insert_lsn(); COMMIT", insert(number..=number)));
+        let before =
+            scene.pg.value(&format!("BEGIN; {}; SELECT pg_current_wal_insert_lsn(); COMMIT", insert(number..=number)));
         scene.pg.wait_until(&format!("{CONFIRMED} > '{before}'"));
     }
     scene.expect_once(1..=3);

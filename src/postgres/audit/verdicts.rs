@@ -190,8 +190,9 @@ impl Audit<'_> {
                               WHEN e.outcome = 'unrouted' THEN {unrouted} WHEN e.outcome = 'left_out' THEN {left_out}
                               WHEN e.outcome = 'discarded' THEN {discarded} WHEN l.id IS NOT NULL THEN {listed}
                               WHEN e.outcome = 'marked_sent' THEN {marked_sent} WHEN w.is_failed THEN {failed}
-                              WHEN w.is_sent AND o.id IS NULL THEN {marked_sent}
+                              -- This comes before the mark, because a poller marks the rows that it skips.
                               WHEN e.outcome = 'skipped' THEN {skipped}
+                              WHEN w.is_sent AND o.id IS NULL THEN {marked_sent}
                               WHEN w.tbl IN ({new_tables}) THEN {new} WHEN w.is_sent THEN {by_other} ELSE {missed} END state
              FROM (SELECT * FROM {rows} w WHERE NOT EXISTS (SELECT FROM {delivered} e WHERE {COVERS}) OFFSET 0) w
              LEFT JOIN (SELECT DISTINCT ON (tbl, id) * FROM {other} e ORDER BY tbl, id, seq DESC) e ON {COVERS}

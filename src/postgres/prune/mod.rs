@@ -229,7 +229,8 @@ impl Plan<'_> {
             let (leaf, oldest, newest): (u32, &str, &str) = (group.try_get(2)?, group.try_get(3)?, group.try_get(4)?);
             let columns: [Vec<&str>; 3] = [group.try_get(5)?, group.try_get(6)?, group.try_get(7)?];
             // A part that runs into a lock or out of time is halved, down to the one row that is to blame.
-            let mut parts = vec![0..columns[0].len()];
+            let whole = 0..columns[0].len();
+            let mut parts = vec![whole];
             while let Some(part) = parts.pop() {
                 let [places, ids, writers] = columns.each_ref().map(|column| column[part.clone()].to_vec());
                 let delete =
