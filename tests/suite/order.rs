@@ -5,12 +5,18 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::StreamExt;
 use lapin::{
     Connection, ExchangeKind,
     types::{AMQPValue, FieldTable},
 };
 
-use crate::support::{proxy::Mode, *};
+use crate::support::{
+    process::Signal,
+    proxy::Mode,
+    queue::{Queue, Received},
+    *,
+};
 
 const HOLD_AGGREGATE: [&str; 2] = ["--on-failure", "hold-aggregate"];
 const ONE_AGGREGATE: [(&str, &str); 1] = [("aggregate_id", "'hot'")];
@@ -31,6 +37,35 @@ fn bind_region(scene: &Scene, region: &str) {
         connection.close(200, "".into()).await
     };
     tokio::runtime::Runtime::new().unwrap().block_on(bind).unwrap();
+}
+
+/// Takes one message at a time, from before `begin` until it has that many different ones. So the queue gets room in the
+/// middle of a burst, which is when a message can pass one that was rejected.
+fn consume_slowly(queue: &Queue, count: usize, begin: impl FnOnce()) -> Vec<u64> {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let subscribe = async {
+        let connection = Connection::connect(&queue.url, Default::default()).await?;
+        let channel = connection.create_channel().await?;
+        channel.basic_qos(1, Default::default()).await?;
+        let name = queue.name.as_str().into();
+        let consumer = channel.basic_consume(name, "slow".into(), Default::default(), Default::default()).await?;
+        lapin::Result::Ok((connection, channel, consumer))
+    };
+    let (connection, _channel, mut consumer) = runtime.block_on(subscribe).unwrap();
+    begin();
+    runtime.block_on(async {
+        let mut taken = Vec::new();
+        let mut different = HashSet::new();
+        while different.len() < count {
+            let delivery = tokio::time::timeout(PATIENCE, consumer.next()).await.unwrap().unwrap().unwrap();
+            delivery.ack(Default::default()).await.unwrap();
+            let number = Received::from(delivery).number();
+            taken.push(number);
+            different.insert(number);
+        }
+        connection.close(200, "".into()).await.unwrap();
+        taken
+    })
 }
 
 #[test]
@@ -75,7 +110,42 @@ fn a_stop_during_held_retries_repeats_nothing() {
 }
 
 #[test]
-fn a_frozen_sql_session_is_replaced_and_meanwhile_readiness_and_metrics_say_so() {
+fn frozen_sql_sessions_are_replaced_and_the_slot_and_its_lag_metric_go_on() {
+    const SESSIONS: &str = "FROM pg_stat_activity WHERE backend_type = 'client backend'
+        AND application_name LIKE 'outbox-cdc%' AND pid NOT IN (SELECT pid FROM pg_locks WHERE locktype = 'advisory')";
+    let scene = Scene::new();
+    let relay = scene.relay(&[]);
+    scene.insert(1..=1);
+    scene.wait_until_confirmed();
+    // A session that froze in the middle of a statement could hold a lock that all the others need.
+    wait_for("a moment between statements", || {
+        relay.signal(Signal::CONT);
+        scene.pg.wait_until(&format!("(SELECT bool_and(state = 'idle') {SESSIONS})"));
+        relay.signal(Signal::STOP);
+        scene.pg.holds(&format!("(SELECT bool_and(state = 'idle') {SESSIONS})"))
+    });
+    let frozen: Vec<u32> =
+        scene.pg.column(&format!("SELECT pid {SESSIONS}")).iter().map(|pid| pid.parse().unwrap()).collect();
+    for pid in &frozen {
+        process::signal(*pid, Signal::STOP);
+    }
+    relay.signal(Signal::CONT);
+
+    // The relay comes to a statement of its own accord before it has any progress to save.
+    scene.wait_for_feedback();
+    scene.insert(2..=100);
+    scene.wait_until_confirmed();
+    scene.expect_once(1..=100);
+    scene.insert_unroutable(101..=101);
+    scene.pg.run("SELECT pg_logical_emit_message(false, 'padding', repeat('x', 2000000))");
+    relay.wait_for_metric("slot_lag_bytes", |bytes| bytes > 1e6);
+    for pid in &frozen {
+        process::signal(*pid, Signal::CONT);
+    }
+}
+
+#[test]
+fn readiness_and_metrics_say_so_while_a_save_goes_unanswered() {
     const SAVE: &str = "SET resume_lsn";
     let mut scene = Scene::new();
     let postgres = scene.proxy_postgres();
@@ -103,18 +173,14 @@ fn a_frozen_sql_session_is_replaced_and_meanwhile_readiness_and_metrics_say_so()
 
 #[test]
 fn a_full_queue_under_a_slow_consumer_gets_each_aggregate_in_order() {
-    for (flags, messages, room) in [(&[][..], 1_000, 25), (&HOLD_AGGREGATE[..], 200, 60)] {
+    for (flags, messages) in [(&[][..], 1_000), (&HOLD_AGGREGATE[..], 48)] {
         let scene = Scene::new();
-        let small = scene.another_queue("#", Some(room));
+        // It has less room than there are aggregates, so it is full even with one message of each in flight.
+        let small = scene.another_queue("#", Some(8));
         let relay = scene.relay(flags);
-        scene.insert(1..=messages);
-        relay.wait_for_metric("messages_refused_total rejected", |count| count > 0.0);
-        let mut taken = Vec::new();
-        wait_for("the slow consumer to get everything", || {
-            small.take_all(|message| taken.push(message.number()));
-            taken.iter().collect::<HashSet<_>>().len() as u64 == messages
-        });
+        let taken = consume_slowly(&small, messages as usize, || scene.insert(1..=messages));
         assert_eq!(checker::check(&Vec::from_iter(1..=messages), &taken, Order::Aggregate), 0, "duplicates");
+        assert!(relay.metric("messages_refused_total rejected") > 0.0);
     }
 }
 
@@ -178,11 +244,11 @@ fn a_postgres_crash_repeats_nothing_that_the_relay_had_recorded() {
     scene.insert(1..=3_000);
     let commit = scene.wal_end();
     scene.wait_until_confirmed();
-    relay.signal(process::Signal::STOP);
+    relay.signal(Signal::STOP);
     scene.crash_back_to(&saved_slot);
     assert!(scene.pg.holds(&format!("{CONFIRMED} < '{commit}'")));
 
-    relay.signal(process::Signal::CONT);
+    relay.signal(Signal::CONT);
     scene.insert(3_001..=3_001);
     scene.expect_once(1..=3_001);
 }
