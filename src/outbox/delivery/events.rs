@@ -12,7 +12,6 @@ use crate::outbox::{
 };
 
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "most events are messages, and a box would cost each an allocation")]
 pub enum SourceEvent {
     Begin,
     Message(Message),
