@@ -130,9 +130,10 @@ fn rows_of_a_table_that_the_outbox_inherits_from_are_not_sent() {
 fn failed_rows_that_are_set_pending_after_init_are_spared_until_they_are_sent() {
     let scene = Scene::new();
     scene.insert_with(1..=5, &[("status", "'failed'")]);
+    // With this row a backfill is still owed when the others change.
+    scene.insert(6..=6);
     scene.run(&["init"]);
     scene.pg.run("UPDATE outbox_messages SET status = 'pending'");
-    scene.insert(6..=6);
     scene.drain(&[]);
     scene.expect_once([6]);
     assert_eq!(scene.prune(&[]), [1, 2, 3, 4, 5]);
