@@ -84,7 +84,7 @@ fn a_kill_halfway_through_a_copy_loses_none_of_its_rows() {
 }
 
 #[test]
-fn a_spilled_transaction_delivers_exactly_what_survived_its_savepoints() {
+fn a_large_transaction_delivers_exactly_what_survived_its_savepoints() {
     let scene = Scene::on(Postgres::start(&["logical_decoding_work_mem=64kB"]), Rabbit::shared(), "classic");
     let _relay = scene.relay(&[]);
     let [kept, undone, after] = [1..=2_000, 2_001..=6_000, 6_001..=7_000].map(insert);
