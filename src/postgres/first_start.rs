@@ -48,9 +48,9 @@ pub async fn doubt(sql: &Sql, outbox: &OutboxTable) -> Result<Option<Failure>> {
         reasons.push(format!("it does not know the column {}", unknown.join(", ")));
     }
     if let Some(time) =
-        outbox.mapping.roles.get(&Role::PublishedAt).filter(|time| outbox.table.details(&time.name).has_default)
+        outbox.mapping.roles.get(&Role::PublishedAt).filter(|time| outbox.table.details(&time.name).is_set_at_insert)
     {
-        reasons.push(format!("{} has a default, so it may not be a mark", time.name));
+        reasons.push(format!("{} has a default or is NOT NULL, so it may not be a mark", time.name));
     }
     if census.rows == 0 || reasons.is_empty() {
         return Ok(None);

@@ -66,8 +66,8 @@ impl Marks {
     fn use_standard(&mut self, table: &Table, mapping: &Mapping) {
         let status = mapping.roles.get(&Role::Status);
         let with_status = |value: &str| Test::new(status?, Some(value), table).ok();
-        // A time that the server fills in cannot be a relay's mark.
-        let time = mapping.roles.get(&Role::PublishedAt).filter(|time| !table.details(&time.name).has_default);
+        // A time that a row has from the start cannot be a relay's mark.
+        let time = mapping.roles.get(&Role::PublishedAt).filter(|time| !table.details(&time.name).is_set_at_insert);
         let time = time.map(|column| Test { column, value: None });
         self.failed.extend(with_status("failed").as_ref().map(Test::condition));
         if let Some(status) = status.filter(|_| with_status("published").is_none()) {

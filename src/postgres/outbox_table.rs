@@ -131,7 +131,13 @@ impl OutboxTable {
         Ok(match self.mapping.require(role)?.kind {
             Kind::Uuid => (column, typed("uuid", "^([0-9a-f]{4}-?){7}[0-9a-f]{4}$")),
             Kind::Integer => {
-                (column, typed("bigint", "^-?([0-9]{1,18}|[1-8][0-9]{18}|9[01][0-9]{17}|92[01][0-9]{16})$"))
+                let fits = format!(
+                    "{text} ~ '^-?[0-9]{{1,19}}$' AND lpad(ltrim({text}, '-'), 19, '0') COLLATE \"C\" <= '{}'
+                     OR {text} = '{}'",
+                    i64::MAX,
+                    i64::MIN
+                );
+                (column, format!("CASE WHEN {fits} THEN {text} END::bigint"))
             }
             Kind::Text => (column, text.into()),
             Kind::Padded => (column, format!("{text}::bpchar")),
@@ -186,6 +192,10 @@ impl OutboxTable {
     /// Whether its name still leads to it.
     pub async fn exists(&self, sql: &Sql) -> Result<bool> {
         sql.value("SELECT to_regclass($1) IS NOT DISTINCT FROM $2", &[&self.table.qualified, &self.table.oid]).await
+    }
+
+    pub async fn is_dropped(&self, sql: &Sql) -> Result<bool> {
+        sql.value("SELECT NOT EXISTS (SELECT FROM pg_class WHERE oid = $1)", &[&self.table.oid]).await
     }
 
     /// Fails unless the role sees every row.

@@ -23,7 +23,8 @@ pub struct Table {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Details {
-    pub has_default: bool,
+    /// It has a default, or is NOT NULL.
+    pub is_set_at_insert: bool,
     pub has_zone: bool,
     pub generated: Option<Generated>,
     /// An enum's values.
@@ -75,7 +76,7 @@ impl Table {
                    coalesce(a.generated, '{}'), coalesce(a.labels, '{}'), coalesce(a.zoned, '{}')
             FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
                 SELECT array_agg(attname::text ORDER BY attnum) names, array_agg(atttypid ORDER BY attnum) types,
-                       array_agg(atthasdef ORDER BY attnum) defaults,
+                       array_agg(atthasdef OR attnotnull ORDER BY attnum) defaults,
                        array_agg(attgenerated::text ORDER BY attnum) generated,
                        array_agg(attname::text) FILTER (WHERE CASE WHEN atttypid < 16384 THEN atttypid ELSE (
                            SELECT typbasetype FROM pg_type WHERE oid = atttypid) END = 'timestamptz'::regtype) zoned,
@@ -101,14 +102,14 @@ impl Table {
         let labels: Vec<Option<tokio_postgres::types::Json<Vec<String>>>> = row.try_get(9)?;
         let zoned: Vec<&str> = row.try_get(10)?;
         let mut details = HashMap::new();
-        for (((name, has_default), generated), labels) in names.iter().zip(defaults).zip(generated).zip(labels) {
+        for (((name, is_set_at_insert), generated), labels) in names.iter().zip(defaults).zip(generated).zip(labels) {
             let generated = match generated {
                 "" => None,
                 "s" => Some(Generated::Stored),
                 _ => Some(Generated::Virtual),
             };
             let labels = labels.map(|json| json.0).unwrap_or_default();
-            let found = Details { has_default, has_zone: zoned.contains(&name.as_str()), generated, labels };
+            let found = Details { is_set_at_insert, has_zone: zoned.contains(&name.as_str()), generated, labels };
             if found != Details::default() {
                 details.insert(name.clone(), found);
             }

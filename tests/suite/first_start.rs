@@ -131,3 +131,24 @@ fn a_mark_does_not_settle_a_row_that_was_skipped() {
     assert_eq!(scene.json(&["slot", "reset", "--dry-run"])["backfill_rows"], 3);
     assert_eq!(scene.prune(&[]), [1, 2, 3]);
 }
+
+#[test]
+fn a_published_at_that_every_row_must_have_is_no_mark() {
+    let scene = Scene::new();
+    scene.pg.run("ALTER TABLE outbox_messages DROP status, ALTER published_at SET NOT NULL");
+    scene.insert_with(1..=3, &[("published_at", "now()")]);
+    scene.spawn(&["--exit-when-drained"]).fails(&["published_at", "NOT NULL"]);
+    scene.drain(&["--start-from", "table"]);
+    scene.expect_once(1..=3);
+}
+
+#[test]
+fn the_largest_and_the_smallest_bigint_ids_are_found_and_marked() {
+    let scene = Scene::new();
+    scene.pg.run("ALTER TABLE outbox_messages DROP outbox_id, ADD outbox_id bigint PRIMARY KEY");
+    let ids = "(ARRAY[9223372036854775807, -9223372036854775807 - 1, 9220000000000000000, 7])[n]";
+    scene.insert_with(1..=4, &[("outbox_id", ids)]);
+    scene.drain(&["--mark-published"]);
+    scene.take(4);
+    assert!(scene.pg.holds("(SELECT bool_and(status = 'published') FROM outbox_messages)"));
+}
