@@ -112,6 +112,7 @@ impl Outbox {
         let Search { found, fruitless } = find_tables(sql, &definition, known).await?;
         let types = Types::load(sql).await?;
         let time_zone: String = sql.value("SELECT current_setting('TimeZone')", &[]).await?;
+        let by_oid: HashMap<u32, &KnownTable> = known.iter().map(|table| (table.relation, table)).collect();
         let known: HashMap<&str, &KnownTable> = known.iter().map(|table| (table.name.as_str(), table)).collect();
         let (mut tables, mut waiting) = (Vec::new(), Vec::new());
         for table in Table::load(sql, &types, &found.keys().copied().collect()).await? {
@@ -127,7 +128,7 @@ impl Outbox {
             };
             match OutboxTable::new(&definition, table.clone(), source, is_matched) {
                 Ok(mut outbox) => {
-                    if let Some(earlier) = earlier {
+                    if let Some(earlier) = earlier.or(by_oid.get(&table.oid)) {
                         outbox.marks.is_trusted = earlier.trusts_marks;
                     }
                     tables.push(outbox);

@@ -11,7 +11,7 @@ use super::{
     state::row_lists::Page,
 };
 use crate::outbox::{
-    failure::Result,
+    failure::{Failure, Result},
     message::Message,
     role::Role,
     row::{Layout, Origin},
@@ -52,7 +52,11 @@ impl<'a> Scan<'a> {
             let query = Query::new(self.sql, table, self.replay.as_deref())?;
             match self.batches.run(self.sql, BEGIN, async |size| query.read(page, size.min(page.ids.len())).await).await
             {
-                Err(_) if table.is_matched && !table.exists(self.sql).await? => {}
+                Err(_) if table.is_matched && table.is_dropped(self.sql).await? => {}
+                Ok(read) if read.messages.len() < read.covered && !table.exists(self.sql).await? => {
+                    let cause = format!("another table has taken the name {} while its rows were read", page.table);
+                    return Err(Failure::operator(cause, "run the command again"));
+                }
                 read => batch = read?,
             }
         }

@@ -234,3 +234,31 @@ fn a_relay_that_exits_when_drained_still_reports_a_partition_that_came_with_rows
     assert_eq!(relay.exit_code(), Some(0));
     assert_mentions(&relay.log(), &["loaded", "2 rows", LOST[0]]);
 }
+
+#[test]
+fn a_swap_that_leaves_rows_of_an_unfinished_backfill_behind_stops_the_relay_and_a_reset() {
+    let scene = Scene::new();
+    scene.insert(1..=3);
+    scene.run(&["init"]);
+    scene.pg.run(&format!("{SWAP}; ALTER PUBLICATION orders_outbox ADD TABLE outbox_messages"));
+    scene.spawn(&["--exit-when-drained"]).fails(&["copy the rows of outbox_old"]);
+    scene.spawn(&["slot", "reset", "--yes"]).fails(&["copy the rows of outbox_old"]);
+    scene.pg.run(COPY);
+    scene.drain(&[]);
+    scene.expect(1..=3);
+}
+
+#[test]
+fn a_mark_that_is_not_trusted_stays_so_when_the_table_is_renamed() {
+    let scene = Scene::new();
+    scene.pg.run("ALTER TABLE outbox_messages DROP published_at");
+    scene.insert_with(1..=1, &[("status", "'draft'")]);
+    scene.drain(&["--start-from", "table"]);
+    scene.insert_with(2..=2, &[("status", "'published'")]);
+    scene.pg.run("ALTER TABLE outbox_messages RENAME TO renamed");
+    scene.run(&["init", "--table", "renamed"]);
+    scene.drop_slot_by_hand();
+    scene.run(&["slot", "reset", "--yes", "--table", "renamed"]);
+    scene.drain(&["--table", "renamed"]);
+    scene.expect_once(1..=2);
+}

@@ -298,3 +298,15 @@ fn status_without_a_slot_lists_the_slots_of_the_database() {
     );
     assert_mentions(&status(&[]), &["attached", "not read by outbox-cdc"]);
 }
+
+#[test]
+fn a_tenant_that_is_renamed_during_its_backfill_loses_no_row() {
+    let scene = two_tenants();
+    commit(&scene, &[unroutable("a", 1), rows("a", 2..=8_000)]);
+    let relay = scene.spawn(&[&TENANTS[..], &["--max-in-flight", "50"]].concat());
+    relay.wait_for_log("first sending");
+    scene.wait_until_stuck_on(&id(1));
+    scene.pg.run("ALTER SCHEMA tenant_a RENAME TO tenant_c");
+    scene.bind_the_rest();
+    scene.expect_in(Order::Aggregate, 1..=8_000);
+}

@@ -63,8 +63,12 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
         target.backlog(&outbox).await?.read().await?.find_rowless(sql, &outbox, |message| rowless.add(message)).await
     };
     let rowless = Affected::default().count(find_rowless).await;
-    let has_moved = setup.has_moved(target.record.as_ref()).await?;
-    let keeps_slot = start == Start::Table && (rowless.count > 0 || has_moved) && rowless.cut_short.is_none();
+    let reason_to_keep = match rowless.count {
+        0 => setup.reason_to_keep(&outbox, target.record.as_ref()).await?,
+        _ => Some("messages wait in it that have no row in the table"),
+    };
+    let reason_to_keep = reason_to_keep.filter(|_| start == Start::Table && rowless.cut_short.is_none());
+    let keeps_slot = reason_to_keep.is_some();
     let pending = if keeps_slot { Pending::In(target.backlog(&outbox).await) } else { Pending::Nothing };
     let selection = Selection { tables: outbox.all(), start, snapshot: None, pending };
     let (to_send, given_up) = output::busy("counting rows", setup.count(selection)).await?;
@@ -74,11 +78,10 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
     if let Err(fault) = Published::read(server, sql, &outbox).await?.check(server, sql, &outbox, &outbox.all()).await {
         plan += &format!("- repairs the publication ({})\n", printable(fault.cause()));
     }
-    plan += match &target.slot {
-        Some(_) if keeps_slot && has_moved => "- keeps the slot, which is already on this cluster\n",
-        Some(_) if keeps_slot => "- keeps the slot, because messages wait in it that have no row in the table\n",
-        Some(_) => "- drops the slot and creates it anew\n",
-        None => "- creates the slot anew\n",
+    plan += &match (&target.slot, reason_to_keep) {
+        (Some(_), Some(reason)) => format!("- keeps the slot, because {reason}\n"),
+        (Some(_), None) => "- drops the slot and creates it anew\n".into(),
+        (None, _) => "- creates the slot anew\n".into(),
     };
     let (count, tables) = (output::count(to_send, "row"), printable(&outbox.label()));
     plan += &format!("- has the relay send {count} of {tables}{rows}, before any new message\n");

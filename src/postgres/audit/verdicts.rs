@@ -161,9 +161,8 @@ impl Audit<'_> {
         let delivered = self.evidence(&format!("slot = {slot} AND outcome = 'delivered'")).await?;
         let other = self.evidence(&format!("slot = {slot} AND outcome <> 'delivered'")).await?;
         let has_marks = format!("EXISTS (SELECT FROM {rows} WHERE is_sent)");
-        let of_other_slots = self
-            .evidence(&format!("slot <> {slot} AND outcome NOT IN ('marked_sent', 'skipped') AND {has_marks}"))
-            .await?;
+        let of_other_slots =
+            self.evidence(&format!("slot <> {slot} AND outcome <> 'marked_sent' AND {has_marks}")).await?;
         let matched = (1..).zip(&self.tables).filter(|(_, table)| table.is_matched);
         let (numbers, oids): (Vec<u32>, Vec<u32>) = matched.map(|(number, outbox)| (number, outbox.table.oid)).unzip();
         let new_tables = format!(

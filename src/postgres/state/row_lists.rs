@@ -6,7 +6,11 @@ use std::time::SystemTime;
 
 use crate::{
     outbox::failure::Result,
-    postgres::{outbox_table::rendered_bytes, sql::Sql},
+    postgres::{
+        batches::Batches,
+        outbox_table::{OutboxTable, rendered_bytes},
+        sql::Sql,
+    },
 };
 
 /// Consecutive rows of one table.
@@ -40,6 +44,23 @@ pub async fn page(sql: &Sql, list: &str, done: u64) -> Result<Option<Page>> {
         created: row.try_get::<_, Option<String>>(3)?.zip(row.try_get(4)?),
     };
     Ok(Some(page).filter(|page| !page.ids.is_empty()))
+}
+
+/// Whether the table has each of its listed rows after the first `done`.
+pub async fn are_present(sql: &Sql, list: &str, mut done: u64, table: &OutboxTable) -> Result<bool> {
+    let mut batches = Batches::new(1, 1_000, 2_000);
+    while let Some(page) = page(sql, list, done).await? {
+        done += page.ids.len() as u64;
+        if page.table != **table.name() {
+            continue;
+        }
+        let ids: Vec<&str> = page.ids.iter().map(String::as_str).collect();
+        let present = table.present(sql, &mut batches, &ids).await?;
+        if !ids.iter().all(|id| present.contains(*id)) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// How many rows come after the first `done`, in the given tables or in all, and about when the oldest was created.

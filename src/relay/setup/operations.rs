@@ -86,10 +86,16 @@ impl Setup<'_> {
     pub async fn reset(&self, outbox: &Outbox, start: Start, plan: &Value) -> Result<(Record, bool)> {
         state::prepare(self.sql).await?;
         let _lock = self.seize().await?;
-        actions::record(self.sql, self.slot, "slot reset", plan).await?;
         let record = self.claim(outbox).await?;
+        if let Some(record) = record.as_ref().filter(|_| start == Start::Table) {
+            self.check_none_left_behind(outbox, record).await?;
+        }
+        actions::record(self.sql, self.slot, "slot reset", plan).await?;
         let kept_at = match slot::terminate_stale_walsender(self.server, self.sql, self.slot).await? {
-            Some(slot) if start == Start::Table => self.position_worth_keeping(outbox, &slot, record.as_ref()).await?,
+            Some(slot) if start == Start::Table => {
+                let is_needed = self.reason_to_keep(outbox, record.as_ref()).await?.is_some();
+                self.position_worth_keeping(outbox, &slot, record.as_ref(), is_needed).await?
+            }
             _ => None,
         };
         let mut replication = Replication::connect(self.server).await?;
@@ -108,21 +114,34 @@ impl Setup<'_> {
         Ok(slot.usable()?.max(recorded.filter(|lsn| *lsn <= slot.wal_end).unwrap_or_default()))
     }
 
-    /// Whether the slot has come with the database to another cluster, as pg_upgrade brings it. Writers may be at work
-    /// there already, and a message without a row must not fall between that slot and a new one.
-    pub async fn has_moved(&self, record: Option<&Record>) -> Result<bool> {
-        let system_id = continuity::system_id(self.sql).await?;
-        Ok(record.is_some_and(|record| record.phase != Phase::Dropped && record.identity.system_id != system_id))
+    /// Why a message without a row may commit at any moment. It would fall between the old slot and a new one.
+    pub async fn reason_to_keep(&self, outbox: &Outbox, record: Option<&Record>) -> Result<Option<&'static str>> {
+        let Some(record) = record.filter(|record| record.phase != Phase::Dropped) else { return Ok(None) };
+        if record.identity.system_id != continuity::system_id(self.sql).await? {
+            return Ok(Some("it is already on this cluster"));
+        }
+        if outbox.definition.message_prefix.is_some() {
+            return Ok(Some("it carries tableless messages"));
+        }
+        if record.delivered == 0 {
+            return Ok(None);
+        }
+        for table in &outbox.tables {
+            if self.sql.value(&format!("SELECT EXISTS (SELECT FROM {})", table.table.qualified), &[]).await? {
+                return Ok(None);
+            }
+        }
+        Ok(Some("the table is empty, so its rows may be deleted as soon as they are inserted"))
     }
 
-    /// `None` unless the slot can be read to its end, and has moved or has messages that the table could not give back.
+    /// `None` unless the slot can be read to its end, and is needed anyway or has messages that the table lacks.
     pub(super) async fn position_worth_keeping(
         &self,
         outbox: &Outbox,
         slot: &Slot,
         record: Option<&Record>,
+        mut is_needed: bool,
     ) -> Result<Option<Lsn>> {
-        let mut is_needed = self.has_moved(record).await?;
         let read = async {
             let from = Checkpoint { lsn: self.position(slot, record).await?, count: 0 };
             let mut messages = Backlog::of_idle_slot(self.server, self.slot, outbox, from).await?.read().await?;

@@ -147,7 +147,7 @@ impl Setup<'_> {
     /// here, as through a pooler, the operator's word has to do.
     async fn check_slot_can_go(&self, outbox: &Outbox, record: &Record) -> Result<()> {
         let Some(slot) = Slot::find(self.sql, self.slot).await? else { return Ok(()) };
-        match self.position_worth_keeping(outbox, &slot, Some(record)).await {
+        match self.position_worth_keeping(outbox, &slot, Some(record), false).await {
             Ok(Some(_)) => Err(Failure::operator(
                 "messages wait in the slot whose rows have been deleted, and polling would never find them",
                 "first run the relay once without --source poll, with --exit-when-drained",

@@ -13,7 +13,8 @@ use crate::{
         publication::{self, Published},
         slot,
         state::{
-            record::{Record, Start},
+            record::{Phase, Record, Start},
+            row_lists,
             tables::{self, KnownTable},
         },
         statements,
@@ -45,6 +46,7 @@ impl Setup<'_> {
         known: &[KnownTable],
         verified: Verified,
     ) -> Result<()> {
+        self.check_none_left_behind(outbox, record).await?;
         let (mut changed, mut new) = (Vec::new(), Vec::new());
         for (table, standing) in outbox.tables.iter().zip(&verified.standings) {
             let mut now = KnownTable::new(table, verified.published.coverage(table)?);
@@ -81,6 +83,26 @@ impl Setup<'_> {
         let names = outbox.tables.iter().filter(|table| !new.contains(&table.table.oid)).map(|table| &**table.name());
         tables::keep_only(self.sql, self.slot, names.collect()).await?;
         if new.is_empty() { Ok(()) } else { self.join(outbox, record, new).await }
+    }
+
+    /// A backfill finds its rows by the table's name, so it would take those that a swap left behind for deleted.
+    pub(super) async fn check_none_left_behind(&self, outbox: &Outbox, record: &Record) -> Result<()> {
+        let Phase::Backfill { done, .. } = record.phase else { return Ok(()) };
+        for earlier in tables::load(self.sql, self.slot).await? {
+            let Some(table) = outbox.table(&earlier.name).filter(|it| it.table.oid != earlier.relation) else {
+                continue;
+            };
+            let query = "SELECT (SELECT oid::regclass::text FROM pg_class WHERE oid = $1 AND relkind IN ('r', 'p'))";
+            let Some(old) = self.sql.value::<Option<String>>(query, &[&earlier.relation]).await? else { continue };
+            if !row_lists::are_present(self.sql, self.slot, done, table).await? {
+                let new = &table.table.qualified;
+                return Err(Failure::operator(
+                    format!("{new} has replaced {old}, and lacks rows that were still to be sent from there"),
+                    format!("copy the rows of {old} into {new}, and try again. To give them up, drop {old}"),
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// A table that has taken over the name is read on without a word, unless it has rows that the slot has missed.
