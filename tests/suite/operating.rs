@@ -190,7 +190,7 @@ fn reset_after_a_lost_slot_sends_every_missed_row_and_not_the_history() {
         scene.insert(106..=110);
 
         assert_mentions(&scene.json(&["status"])["blocker"].to_string(), &LOST);
-        assert_mentions(&scene.run(&["slot", "reset", "--yes"]), &["10 rows", "already deleted"]);
+        assert_mentions(&scene.run(&["slot", "reset", "--yes"]), &["10 rows", "deleted before delivery"]);
         scene.insert(111..=115);
         scene.drain(&[]);
         scene.expect_once(101..=115);
