@@ -7,7 +7,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     link::{Link, News},
-    pacing::Pacing,
     reporter::Reporter,
     sources::Source,
     store::Store,
@@ -37,7 +36,6 @@ type Working<'s> = LocalBoxFuture<'s, (Store<'s>, Result<Answer>)>;
 struct Driver<'a, 'link, 's, S> {
     pipeline: Pipeline<'a, 'link, S>,
     delivery: Delivery,
-    pacing: Pacing,
     /// Exactly one of these two is set.
     store: Option<Store<'s>>,
     working: Option<Working<'s>>,
@@ -50,14 +48,7 @@ impl<S: Source> Pipeline<'_, '_, S> {
     pub async fn run<'s>(self, mut store: Store<'s>, stop: &CancellationToken) -> Result<(Ending, Store<'s>)> {
         let (has_held, orders) = store.begin(self.start).await?;
         let delivery = Delivery::new(self.rules.clone(), self.start, has_held, orders, Instant::now());
-        let mut driver = Driver {
-            pipeline: self,
-            delivery,
-            pacing: Pacing::default(),
-            store: Some(store),
-            working: None,
-            last_failure: None,
-        };
+        let mut driver = Driver { pipeline: self, delivery, store: Some(store), working: None, last_failure: None };
         let ending = driver.run(stop).await?;
         match (driver.last_failure, driver.store) {
             (Some(failure), _) => Err(failure),
@@ -81,9 +72,7 @@ impl<S: Source> Driver<'_, '_, '_, S> {
                 return Ok(ending);
             }
             self.pipeline.reporter.update(&self.delivery, now);
-            let paused_until = self.pacing.paused_until(now);
-            let is_reading = self.delivery.wants_input() && paused_until.is_none();
-            let deadline = self.delivery.deadline().into_iter().chain(paused_until).min();
+            let deadline = self.delivery.deadline();
             if let Some(deadline) = deadline.filter(|deadline| timer.deadline() != (*deadline).into()) {
                 timer.as_mut().reset(deadline.into());
             }
@@ -99,7 +88,7 @@ impl<S: Source> Driver<'_, '_, '_, S> {
                     self.delivery.on_store(answer?, Instant::now());
                 }
                 news = self.pipeline.link.next(&mut events) => self.hear(news, &mut events, Instant::now())?,
-                result = self.pipeline.source.wait(is_reading) => result?,
+                result = self.pipeline.source.wait(self.delivery.wants_input()) => result?,
                 () = &mut timer, if deadline.is_some() => {}
             }
         }
@@ -122,18 +111,15 @@ impl<S: Source> Driver<'_, '_, '_, S> {
     }
 
     fn publish(&mut self, now: Instant) {
-        let mut bytes = 0;
         while self.pipeline.link.publisher().is_some()
             && let Some(ticket) = self.delivery.poll_publish(now)
             && let Some(entry) = self.delivery.window().entry(ticket)
         {
             self.pipeline.reporter.sending(entry);
-            bytes += entry.message.weight();
             if let Err(refusal) = self.pipeline.link.send(ticket, &entry.message) {
                 self.delivery.on_broker(BrokerEvent::Unsendable(ticket, refusal), now);
             }
         }
-        self.pacing.wrote(bytes, self.delivery.window(), now);
     }
 
     async fn act(&mut self, now: Instant) -> Result<Option<Ending>> {
@@ -166,7 +152,6 @@ impl<S: Source> Driver<'_, '_, '_, S> {
     }
 
     fn hear(&mut self, news: News, events: &mut Vec<Event>, now: Instant) -> Result<()> {
-        self.pacing.heard_from_broker();
         for event in events.drain(..) {
             let event = match event {
                 Event::Acked(ticket) => BrokerEvent::Acked(ticket),

@@ -8,7 +8,6 @@ mod driver;
 mod link;
 mod log;
 mod ownership;
-mod pacing;
 pub mod preflight;
 pub mod progress;
 pub mod replay;
