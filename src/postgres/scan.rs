@@ -17,9 +17,9 @@ use crate::outbox::{
     row::{Layout, Origin},
 };
 
-const BATCH_ROWS: usize = 2_000;
+const BATCH_ROWS: usize = 1_000;
 /// A batch ends with the row that takes it past this.
-const BATCH_BYTES: usize = 2 << 20;
+const BATCH_BYTES: usize = 1 << 20;
 /// A long list of places looks to the planner like more work than reading the whole table.
 const BEGIN: &str = "BEGIN; SET LOCAL enable_seqscan = off; SET LOCAL random_page_cost = 1";
 /// The columns of a query's result that come before the row's own.

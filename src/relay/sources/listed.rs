@@ -111,8 +111,9 @@ impl Fetch for Listed<'_> {
             self.unsent = messages;
             self.unsent.reverse();
         }
-        let mut events = Vec::new();
-        for _ in 0..self.allowance().await {
+        let count = self.allowance().await;
+        let mut events = Vec::with_capacity(3 * count + 1);
+        for _ in 0..count {
             let Some(mut message) = self.unsent.pop() else { break };
             if let Some(queue) = self.queue {
                 message.redirect("", queue);
