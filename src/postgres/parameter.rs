@@ -70,7 +70,7 @@ pub fn array_literal<'a>(items: impl IntoIterator<Item = &'a str>) -> String {
             literal.push(',');
         }
         literal.push('"');
-        if item.contains(['"', '\\']) {
+        if item.contains('"') || item.contains('\\') {
             literal.push_str(&item.replace('\\', "\\\\").replace('"', "\\\""));
         } else {
             literal.push_str(item);
