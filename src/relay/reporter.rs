@@ -63,7 +63,7 @@ impl<'a> Reporter<'a> {
         }
     }
 
-    fn is_main(&self) -> bool {
+    fn is_for_new_messages(&self) -> bool {
         matches!(self.subject, Subject::NewMessages)
     }
 
@@ -79,7 +79,7 @@ impl<'a> Reporter<'a> {
             self.period_began = now;
             self.lines = 0;
         }
-        if !self.is_main() {
+        if !self.is_for_new_messages() {
             return;
         }
         let window = delivery.window();
@@ -205,7 +205,7 @@ impl<'a> Reporter<'a> {
         if failures > 0 {
             tracing::info!("connected to the broker again");
         }
-        if self.is_main() {
+        if self.is_for_new_messages() {
             self.progress.update(|now| now.broker_up = true);
         }
     }
@@ -221,7 +221,7 @@ impl<'a> Reporter<'a> {
             }
             _ => return Err(failure),
         }
-        if self.is_main() {
+        if self.is_for_new_messages() {
             let blocker = match failure.remedy() {
                 Some(_) => Blocker::from(&failure),
                 None => Blocker::new(
@@ -240,13 +240,13 @@ impl<'a> Reporter<'a> {
         let blocker =
             Blocker::new(format!("the broker has blocked publishing: {reason}"), "clear its memory or disk alarm");
         tracing::warn!(error_class = "retry", "{blocker}");
-        if self.is_main() {
+        if self.is_for_new_messages() {
             self.progress.block(Trouble::Broker, blocker);
         }
     }
 
     pub fn gave_up(&self, unconfirmed: usize) {
-        if self.is_main() {
+        if self.is_for_new_messages() {
             tracing::warn!(unconfirmed, "stopping before everything read was delivered; the slot keeps the rest");
         }
     }
