@@ -170,13 +170,14 @@ impl OutboxTable {
 
     /// Those of the ids that some row has.
     pub async fn present(&self, sql: &Sql, batches: &mut Batches, ids: &[&str]) -> Result<HashSet<String>> {
-        let query = format!(
-            "SELECT {} FROM {} t WHERE {}",
-            self.id_text(),
-            self.table.qualified,
-            self.is_among(Role::Id, "$1")?
-        );
-        let (mut rest, mut present) = (ids, HashSet::new());
+        let (mut ids, mut is_wanted) = (ids.to_vec(), self.is_among(Role::Id, "$1")?);
+        // Postgres takes a constant array through the index in order, which is several times faster for random ids.
+        if self.id_kind() == IdKind::Uuid && !self.table.is_partitioned {
+            ids.retain(|id| id.parse::<uuid::fmt::Hyphenated>().is_ok());
+            is_wanted = format!("{} = ANY($1::uuid[])", self.required(Role::Id)?);
+        }
+        let query = format!("SELECT {} FROM {} t WHERE {is_wanted}", self.id_text(), self.table.qualified);
+        let (mut rest, mut present) = (&ids[..], HashSet::new());
         while !rest.is_empty() {
             let look = async |size: usize| {
                 let batch = rest[..size.min(rest.len())].to_vec();

@@ -158,7 +158,8 @@ impl Plan<'_> {
             // A partition that will expire whole is left to do so. The default partition never will.
             sql.script(&format!(
                 "CREATE UNLOGGED TABLE {groups} (n bigint PRIMARY KEY, tbl int, leaf oid, oldest text, newest text,
-                                                 places tid[], ids text[], writers xid[])"
+                                                 places tid[], ids text[], writers xid[]);
+                 ALTER TABLE {groups} ALTER places SET STORAGE EXTERNAL, ALTER ids SET STORAGE EXTERNAL"
             ))
             .await?;
             let statement = format!(
