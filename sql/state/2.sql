@@ -58,6 +58,8 @@ CREATE TABLE outbox_cdc.row_lists (
     newest     timestamptz,
     PRIMARY KEY (list, first)
 );
+-- A list is soon gone, and trying to compress it would take longer than sorting it.
+ALTER TABLE outbox_cdc.row_lists ALTER ids SET STORAGE EXTERNAL, ALTER places SET STORAGE EXTERNAL;
 
 CREATE TABLE outbox_cdc.held_messages (
     seq             bigint      GENERATED ALWAYS AS IDENTITY PRIMARY KEY,

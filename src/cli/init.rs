@@ -151,7 +151,7 @@ async fn set_up(
     let record = match replication {
         Some(mut replication) => {
             let _lock = setup.seize().await?;
-            setup.open(&mut replication, outbox, start, Intent::Operator).await?
+            setup.open(&mut replication, outbox, start, Intent::Operator).await?.0
         }
         None => {
             for table in &outbox.tables {

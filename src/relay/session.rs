@@ -1,6 +1,8 @@
 //! One term as the slot's owner. It has a round for each set of tables: set up, backfill, and then stream or poll.
 
-use tokio::sync::Notify;
+use std::convert::Infallible;
+
+use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -12,7 +14,7 @@ use super::{
     progress::Progress,
     reporter::{Reporter, Subject},
     retrier,
-    setup::{Intent, Setup},
+    setup::{FirstList, Intent, Setup},
     sources::{
         self, Batched,
         listed::{self, Listed, Rows},
@@ -38,7 +40,8 @@ use crate::{
         state::{
             held::Held,
             record::{Phase, Record},
-            row_lists, tables,
+            row_lists::{self, Length},
+            tables,
         },
     },
 };
@@ -58,6 +61,7 @@ struct Opened {
     sql: Sql,
     record: Record,
     replication: Option<Replication>,
+    first_list: Option<FirstList>,
 }
 
 /// A transaction that was cut short by the rows of a new table, and how many messages were settled by then.
@@ -135,11 +139,11 @@ async fn open(options: &Options, server: &Server, link: &mut Link<'_>) -> Result
         return Err(failure);
     }
     let setup = Setup { server, sql: &sql, slot: &options.slot, failover: options.failover };
-    let record = match &mut replication {
+    let (record, first_list) = match &mut replication {
         Some(replication) => setup.open(replication, &mut outbox, options.start, Intent::Relay).await?,
-        None => setup.open_for_polling(&mut outbox, options.start).await?,
+        None => (setup.open_for_polling(&mut outbox, options.start).await?, None),
     };
-    Ok((outbox, Opened { sql, record, replication }))
+    Ok((outbox, Opened { sql, record, replication, first_list }))
 }
 
 impl<'a> Round<'a> {
@@ -201,15 +205,13 @@ impl<'a> Round<'a> {
     }
 
     async fn deliver(&self, opened: Opened, link: &mut Link<'_>, cut_short: &mut CutShort) -> Result<Ending> {
-        let Opened { mut sql, mut record, mut replication } = opened;
+        let Opened { mut sql, mut record, mut replication, first_list } = opened;
         if self.options.source == Source::Poll {
             return self.poll(sql, record, link).await;
         }
-        if let Phase::Backfill { total, done } = record.phase {
+        if first_list.is_some() || matches!(record.phase, Phase::Backfill { .. }) {
             replication = None;
-            tracing::info!(rows = total - done, "first sending the rows that are waiting in {}", self.outbox.label());
-            self.progress.update(|now| now.backfill_left = total - done);
-            let Some(saved) = self.backfill(sql, record, done, link).await? else { return Ok(Ending::Stopped) };
+            let Some(saved) = self.backfill(sql, record, first_list, link).await? else { return Ok(Ending::Stopped) };
             (sql, record) = saved;
         }
         if self.options.rules.to_stream {
@@ -246,14 +248,25 @@ impl<'a> Round<'a> {
         &self,
         sql: Sql,
         record: Record,
-        done: u64,
+        first_list: Option<FirstList>,
         link: &mut Link<'_>,
     ) -> Result<Option<(Sql, Record)>> {
         let (reader, slot) = (self.server.sql().await?, &self.options.slot);
-        let mut source = Batched::new(Listed::new(Rows::new(&reader, self.outbox, slot, done, None), None, None));
-        let store = self.store(Position::Backfill, Some(sql), record);
+        let done = if let Phase::Backfill { done, .. } = record.phase { done } else { 0 };
+        let rows = first_list.is_none().then_some(record.backfill_left());
+        tracing::info!(rows, "first sending the rows that are waiting in {}", self.outbox.label());
+        self.progress.update(|now| now.backfill_left = record.backfill_left());
+        let mut listed = Listed::new(Rows::new(&reader, self.outbox, slot, done, None), None, None);
+        let mut store = self.store(Position::Backfill, Some(sql), record.clone());
+        let length = watch::Sender::default();
+        if first_list.is_some() {
+            listed.follow(length.subscribe());
+            store.follow(length.subscribe());
+        }
+        let mut source = Batched::new(listed);
         let (ending, store) = tokio::select! {
             driven = self.drive(&mut source, link, Checkpoint::after(done), store) => driven?,
+            failed = self.make_list(first_list, &record, &length) => match failed? {},
             never = listed::keep_slot_in_use(self.server, slot) => match never {},
         };
         let (Ending::Drained, (Some(sql), Some(mut record))) = (ending, store.into_parts()) else { return Ok(None) };
@@ -264,6 +277,25 @@ impl<'a> Round<'a> {
         };
         sql.patiently("BEGIN", finished).await?;
         Ok(Some((sql, record)))
+    }
+
+    /// Ends only if it fails.
+    async fn make_list(
+        &self,
+        list: Option<FirstList>,
+        record: &Record,
+        length: &watch::Sender<Length>,
+    ) -> Result<Infallible> {
+        if let Some(list) = list {
+            let grown = |rows: u64| {
+                length.send_modify(|length| length.rows += rows);
+                self.progress.update(|now| now.backfill_left += rows);
+            };
+            let rows = list.make(self.server, self.outbox, record, grown).await?;
+            tracing::info!(rows, "listed all the rows that are waiting in {}", self.outbox.label());
+            length.send_replace(Length { rows, is_final: true });
+        }
+        std::future::pending().await
     }
 
     async fn poll(&self, sql: Sql, record: Record, link: &mut Link<'_>) -> Result<Ending> {

@@ -1,6 +1,6 @@
 //! Carries out the state machine's requests to the database, on a connection of its own.
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use super::progress::{Progress, Trouble};
 use crate::{
@@ -20,7 +20,8 @@ use crate::{
         state::{
             held::Held,
             receipts::{self, Fate},
-            record::{Blocker, Record},
+            record::{Blocker, Phase, Record},
+            row_lists::Length,
             unmarked::Marker,
         },
     },
@@ -65,12 +66,19 @@ pub struct Store<'a> {
     delivered_before: u64,
     /// Sets this pipeline's held copies apart, where a row that is read again is meant to be held again.
     salt: Option<String>,
+    /// Set for a backfill whose list is still being made.
+    list_length: Option<watch::Receiver<Length>>,
 }
 
 impl<'a> Store<'a> {
     pub fn new(settings: Settings<'a>, sql: Option<Sql>, record: Option<Record>) -> Self {
         let salt = (settings.position == Position::Marks).then(|| uuid::Uuid::new_v4().to_string());
-        Self { settings, sql, failures: 0, record, delivered_before: 0, salt }
+        Self { settings, sql, failures: 0, record, delivered_before: 0, salt, list_length: None }
+    }
+
+    /// Has the record enter the phase `Backfill` once the list is whole.
+    pub fn follow(&mut self, list_length: watch::Receiver<Length>) {
+        self.list_length = Some(list_length);
     }
 
     pub fn into_parts(self) -> (Option<Sql>, Option<Record>) {
@@ -162,9 +170,14 @@ impl<'a> Store<'a> {
         let Some(record) = &mut self.record else { return false };
         let now = self.settings.progress.snapshot();
         let blocker = now.blocker().cloned();
-        let is_news = record.blocker != blocker || record.holes != holes || now.store_down;
+        let mut is_news = record.blocker != blocker || record.holes != holes || now.store_down;
         record.blocker = blocker;
         record.holes = holes;
+        if let Some(length) = self.list_length.take_if(|length| length.borrow().is_final) {
+            let done = record.delivered.wrapping_sub(self.delivered_before);
+            record.phase = Phase::Backfill { total: length.borrow().rows, done };
+            is_news = true;
+        }
         is_news
     }
 
@@ -248,7 +261,10 @@ impl<'a> Store<'a> {
             Position::Backfill => record.set_backfill_done(checkpoint.count),
             Position::Marks | Position::None => {}
         }
-        let left = record.backfill_left();
+        let left = match &self.list_length {
+            Some(length) => length.borrow().rows.saturating_sub(checkpoint.count),
+            None => record.backfill_left(),
+        };
         self.settings.progress.update(|now| now.backfill_left = left);
     }
 }

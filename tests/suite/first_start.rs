@@ -1,5 +1,7 @@
 //! A first start on a table that has rows already, some of which another relay has sent.
 
+mod large;
+
 use crate::support::*;
 
 const NO_MARKS: &str = "ALTER TABLE outbox_messages DROP status, DROP published_at";

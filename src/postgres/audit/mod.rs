@@ -9,6 +9,7 @@
 //! `rows` and `verdicts` are unlogged tables in the `outbox_cdc` schema, so the client's memory stays flat.
 
 mod listing;
+mod slices;
 mod survey;
 mod verdicts;
 mod work;
@@ -16,6 +17,7 @@ mod work;
 use self::work::Work;
 pub use self::{
     listing::order_by,
+    slices::Slices,
     survey::{Part, Scope},
     verdicts::{Judged, Pending, State, Verdicts},
     work::drop_leftovers,

@@ -49,7 +49,7 @@ pub enum Start {
 pub enum Phase {
     /// A slot of this name is the old one, and has to go.
     Dropping(Start),
-    /// The slot's rows have yet to be listed. One of this name is the right one.
+    /// The slot's rows are not all listed yet. One of this name is the right one.
     Creating(Start),
     Backfill {
         total: u64,
@@ -58,6 +58,13 @@ pub enum Phase {
     Streaming,
     /// Decommissioned. The record stays, so that a relay that is still deployed does not start afresh.
     Dropped,
+}
+
+impl Phase {
+    /// For a slot whose list is whole.
+    pub fn listed(total: u64, done: u64) -> Self {
+        if total > done { Self::Backfill { total, done } } else { Self::Streaming }
+    }
 }
 
 /// What the slot's position is relative to.
@@ -281,6 +288,12 @@ impl Record {
     /// Fails if another process has claimed the record since this one did.
     pub async fn check_owned(&self, sql: &Sql) -> Result<()> {
         still_owned(sql.rows(&format!("SELECT WHERE {}", self.is_owned()), &[]).await?.len() as u64)
+    }
+
+    /// The same, and no other process can claim it until this transaction has ended.
+    pub async fn keep_owned(&self, sql: &Sql) -> Result<()> {
+        let query = "SELECT FROM outbox_cdc.slots WHERE slot = $1 AND generation = $2 FOR SHARE";
+        still_owned(sql.rows(query, &[&&*self.slot, &self.generation]).await?.len() as u64)
     }
 
     pub async fn forget(sql: &Sql, slot: &SlotName) -> Result<()> {

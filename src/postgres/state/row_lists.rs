@@ -13,6 +13,13 @@ use crate::{
     },
 };
 
+/// How far a list has got that is read while it is made.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Length {
+    pub rows: u64,
+    pub is_final: bool,
+}
+
 /// Consecutive rows of one table.
 pub struct Page {
     pub table: String,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Setup, listing::Selection};
+use super::{Intent, Setup, first_list::FirstList, listing::Selection};
 use crate::{
     outbox::{
         cursor::Checkpoint,
@@ -57,12 +57,14 @@ impl Setup<'_> {
         Ok(())
     }
 
+    /// Also returns the list, if a relay is to make it while it sends.
     pub(super) async fn create_first(
         &self,
         replication: &mut Replication,
         outbox: &Outbox,
         start: Option<Start>,
-    ) -> Result<Record> {
+        intent: Intent,
+    ) -> Result<(Record, Option<FirstList>)> {
         let start = if start == Some(Start::Now) { Start::Now } else { Start::First };
         let published = Published::read(self.server, self.sql, outbox).await?;
         published.check_leaves(&outbox.all())?;
@@ -74,13 +76,39 @@ impl Setup<'_> {
         } else {
             publication::repair(self.server, self.sql, outbox, &outbox.all()).await?;
         }
-        let record = self.begin_creation(replication, outbox, None, Phase::Creating(start), Lsn(0)).await?;
-        let built = self.build(replication, outbox, record).await;
+        let mut record = self.begin_creation(replication, outbox, None, Phase::Creating(start), Lsn(0)).await?;
+        let build = async {
+            let selection = self.provide_slot(replication, outbox, &mut record, start).await?;
+            self.list_first(outbox, &mut record, selection, intent).await
+        };
+        let built = build.await;
         if built.as_ref().is_err_and(|failure| !failure.is_transient()) {
             slot::drop(self.server, self.sql, self.slot).await?;
             Record::forget(self.sql, self.slot).await?;
         }
-        built
+        Ok((record, built?))
+    }
+
+    async fn list_first(
+        &self,
+        outbox: &Outbox,
+        record: &mut Record,
+        selection: Selection<'_>,
+        intent: Intent,
+    ) -> Result<Option<FirstList>> {
+        let list = match &selection.snapshot {
+            Some(snapshot) if selection.start == Start::First => FirstList::begin(self, outbox, snapshot).await?,
+            _ => None,
+        };
+        match list {
+            Some(list) if list.is_sliced() && intent == Intent::Relay => return Ok(Some(list)),
+            Some(list) => {
+                record.phase = Phase::listed(list.make(self.server, outbox, record, |_| {}).await?, 0);
+                record.save(self.sql).await?;
+            }
+            None => self.list(record, selection, &[]).await?,
+        }
+        Ok(None)
     }
 
     /// Repairs the publication and replaces the slot.
@@ -135,25 +163,37 @@ impl Setup<'_> {
             record.save(self.sql).await?;
         }
         let Phase::Creating(start) = record.phase else { return Ok(record) };
+        let selection = self.provide_slot(replication, outbox, &mut record, start).await?;
+        self.list(&mut record, selection, &[]).await?;
+        Ok(record)
+    }
+
+    /// Creates the slot unless it is there, and says how to tell the rows that it does not carry.
+    async fn provide_slot<'s>(
+        &'s self,
+        replication: &mut Replication,
+        outbox: &'s Outbox,
+        record: &mut Record,
+        start: Start,
+    ) -> Result<Selection<'s>> {
         let mut selection = Selection { tables: outbox.all(), start, snapshot: None, pending: Pending::Nothing };
         match slot::terminate_stale_walsender(self.server, self.sql, self.slot).await? {
             // Without the slot's own snapshot, the rows that it carries are found by reading it.
             Some(slot) => {
                 record.resume = Checkpoint { lsn: slot.usable()?.max(record.resume.lsn), count: 0 };
-                self.await_writers(&outbox.all(), &mut record).await?;
+                self.await_writers(&outbox.all(), record).await?;
                 selection.pending =
                     Pending::In(Backlog::of_idle_slot(self.server, self.slot, outbox, record.resume).await);
             }
             None => {
-                let (position, snapshot) = self.create_slot(replication, &mut record).await?;
+                let (position, snapshot) = self.create_slot(replication, record).await?;
                 tracing::info!("created the slot {} at {position}", self.slot);
                 record.resume = Checkpoint { lsn: position, count: 0 };
                 selection.snapshot = Some(snapshot);
             }
         }
         record.blocker = None;
-        self.list(&mut record, selection, &[]).await?;
-        Ok(record)
+        Ok(selection)
     }
 
     async fn create_slot(&self, replication: &mut Replication, record: &mut Record) -> Result<(Lsn, String)> {

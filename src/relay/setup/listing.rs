@@ -37,7 +37,8 @@ fn split(audit: &Audit<'_>, verdicts: &Verdicts, start: Start) -> (String, Strin
     let none = format!("{} WHERE false", audit.rows);
     match start {
         Start::Table => (verdicts.rows(&State::UNSENT), none),
-        Start::First => (verdicts.rows(&[State::Missed, State::InNewTable]), none),
+        // A list is there already only if it was cut short, and the new one replaces it.
+        Start::First => (verdicts.rows(&[State::Listed, State::Missed, State::InNewTable]), none),
         Start::Missed => (verdicts.rows(&UNACCOUNTED), none),
         Start::Now => (none, verdicts.rows(&UNACCOUNTED)),
         Start::Since(time) => {
@@ -93,7 +94,7 @@ impl Setup<'_> {
                     audit.write_receipts(&verdicts.rows(&[State::MarkedByOther]), slot, Fate::MarkedSent).await?;
                 }
                 tables::save(sql, slot, joining).await?;
-                record.phase = if total > done { Phase::Backfill { total, done } } else { Phase::Streaming };
+                record.phase = Phase::listed(total, done);
                 record.save(sql).await
             };
             sql.patiently("BEGIN", listed).await

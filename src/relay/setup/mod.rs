@@ -2,6 +2,7 @@
 //! is recorded before it is taken, so that whoever owns the slot next can finish the job. The caller holds its lock.
 
 mod creation;
+mod first_list;
 mod listing;
 mod operations;
 mod polling;
@@ -9,7 +10,7 @@ mod tables;
 
 use std::time::{Duration, Instant};
 
-pub use self::listing::Selection;
+pub use self::{first_list::FirstList, listing::Selection};
 use crate::{
     outbox::{
         definition::Source,
@@ -100,20 +101,21 @@ impl Setup<'_> {
         Ok(record)
     }
 
-    /// Returns the record, whose `resume` is where to read from.
+    /// Returns the record, whose `resume` is where to read from. A relay may also get a list that it has yet to make.
     pub async fn open(
         &self,
         replication: &mut Replication,
         outbox: &mut Outbox,
         start: Option<Start>,
         intent: Intent,
-    ) -> Result<Record> {
+    ) -> Result<(Record, Option<FirstList>)> {
         let found = slot::terminate_stale_walsender(self.server, self.sql, self.slot).await?;
         found.iter().try_for_each(Slot::check_is_ours)?;
         if intent == Intent::Relay && found.is_none() && Record::load(self.sql, self.slot).await?.is_none() {
             self.check_is_only_slot(outbox).await?;
         }
         self.prepare(outbox, start).await?;
+        let mut first_list = None;
         let record = match (self.claim(outbox).await?, &found) {
             (Some(record), _) if record.definition.source == Source::Poll => {
                 tracing::info!("moving from polling to the WAL");
@@ -125,11 +127,15 @@ impl Setup<'_> {
             (Some(record), None) => {
                 self.recreate(replication, outbox, Some(record), start.unwrap_or(Start::Table)).await?
             }
-            (None, None) => self.create_first(replication, outbox, start).await?,
+            (None, None) => {
+                let (record, list) = self.create_first(replication, outbox, start, intent).await?;
+                first_list = list;
+                record
+            }
             (Some(record), Some(_)) if record.phase != Phase::Dropped => record,
             (record, Some(slot)) => self.adopt(replication, outbox, record, slot).await?,
         };
-        self.carry_on(replication, outbox, record, intent).await
+        Ok((self.carry_on(replication, outbox, record, intent).await?, first_list))
     }
 
     async fn adopt(

@@ -40,7 +40,7 @@ impl Setup<'_> {
     pub async fn advance(&self, outbox: &mut Outbox, to: Lsn, plan: &Value) -> Result<Lsn> {
         let _lock = self.seize().await?;
         let mut replication = Replication::connect(self.server).await?;
-        let mut record = self.open(&mut replication, outbox, None, Intent::Operator).await?;
+        let (mut record, _) = self.open(&mut replication, outbox, None, Intent::Operator).await?;
         drop(replication);
         if record.resume.lsn < to {
             // A row that is called skipped and is delivered after all has come to no harm.

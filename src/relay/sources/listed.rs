@@ -18,7 +18,7 @@ use crate::{
         scan::Scan,
         server::Server,
         sql::Sql,
-        state::row_lists::{self, Page},
+        state::row_lists::{self, Length, Page},
     },
 };
 
@@ -85,11 +85,26 @@ pub struct Listed<'a> {
     /// Read, and held back by the rate. The next one is last.
     unsent: Vec<Message>,
     due: Instant,
+    /// Set for a list that is still being made.
+    length: Option<watch::Receiver<Length>>,
 }
 
 impl<'a> Listed<'a> {
     pub fn new(rows: Rows<'a>, queue: Option<&'a str>, rate: Option<NonZeroU32>) -> Self {
-        Self { rows, queue, rate, unsent: Vec::new(), due: Instant::now() }
+        Self { rows, queue, rate, unsent: Vec::new(), due: Instant::now(), length: None }
+    }
+
+    /// Has it wait at the end of a list that is not whole yet.
+    pub fn follow(&mut self, length: watch::Receiver<Length>) {
+        self.length = Some(length);
+    }
+
+    async fn wait_for_rows(&mut self) -> Result<()> {
+        if let Some(length) = &mut self.length {
+            let grown = length.wait_for(|length| length.is_final || length.rows > self.rows.done).await;
+            grown.map_err(|_| Failure::outage("the list of rows to send was left unfinished"))?;
+        }
+        Ok(())
     }
 
     /// How many of the messages may go now. Waits until one may.
@@ -107,6 +122,7 @@ impl<'a> Listed<'a> {
 impl Fetch for Listed<'_> {
     async fn fetch(&mut self, _: &mut watch::Receiver<u64>) -> Result<Option<Vec<SourceEvent>>> {
         if self.unsent.is_empty() {
+            self.wait_for_rows().await?;
             let Some(messages) = self.rows.next().await? else { return Ok(None) };
             self.unsent = messages;
             self.unsent.reverse();
