@@ -12,7 +12,7 @@ use crate::{
         continuity, lock,
         name::{SlotName, TableName},
         outbox::Outbox,
-        outbox_table::OutboxTable,
+        outbox_table::{self, OutboxTable},
         replication::Replication,
         server::Server,
         slot::Slot,
@@ -181,14 +181,11 @@ impl<'a> Target<'a> {
     }
 
     pub async fn check_readable(&self, tables: &[&OutboxTable]) -> Result<()> {
-        for table in tables {
-            match table.check_readable(&self.sql, &self.server.settings.user).await {
-                // Reading waits for a migration's lock by itself.
-                Ok(()) | Err(Failure::Contention(_)) => {}
-                Err(failure) => return Err(failure),
-            }
+        match outbox_table::check_readable(&self.sql, tables, &self.server.settings.user).await {
+            // Reading waits for a migration's lock by itself.
+            Err(Failure::Contention(_)) => Ok(()),
+            checked => checked,
         }
-        Ok(())
     }
 
     /// Where a relay would start.

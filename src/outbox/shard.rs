@@ -33,6 +33,11 @@ impl Shard {
         aggregate_id.map_or(0, hash) % self.count == self.index
     }
 
+    /// Whether two relays have different shards of one split, and so share no row.
+    pub fn are_siblings(one: Option<Self>, other: Option<Self>) -> bool {
+        one.zip(other).is_some_and(|(one, other)| one.count == other.count && one.index != other.index)
+    }
+
     /// The hash values that the shard owns.
     pub fn buckets(self) -> impl Iterator<Item = u8> {
         (self.index..=u8::MAX).step_by(self.count.into())

@@ -185,9 +185,7 @@ pub fn is_reconfigured(was: &str, now: &str) -> bool {
 
 fn standing(known: &[KnownTable], outbox: &Outbox, table: &OutboxTable, coverage: &Coverage) -> Result<Standing> {
     let by_name = tables::find(known, table.name());
-    let earlier =
-        by_name.or_else(|| known.iter().find(|it| it.relation == table.table.oid && outbox.table(&it.name).is_none()));
-    match earlier {
+    match by_name.or_else(|| outbox.before_rename(table, known)) {
         None => Ok(Standing::New),
         Some(earlier) if earlier.relation != table.table.oid => match (table.is_matched, coverage.was_always_carried) {
             (true, _) => Ok(Standing::New),

@@ -163,6 +163,14 @@ impl Outbox {
         Some(&self.tables[index])
     }
 
+    /// What the slot knows of the table under a former name. `None` if it knows the present one.
+    pub fn before_rename<'a>(&self, table: &OutboxTable, known: &'a [KnownTable]) -> Option<&'a KnownTable> {
+        if tables::find(known, table.name()).is_some() {
+            return None;
+        }
+        known.iter().find(|it| it.relation == table.table.oid && self.table(&it.name).is_none())
+    }
+
     pub fn all(&self) -> Vec<&OutboxTable> {
         self.tables.iter().collect()
     }

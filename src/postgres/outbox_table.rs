@@ -200,7 +200,7 @@ impl OutboxTable {
     }
 
     /// Fails unless the role sees every row.
-    pub async fn check_readable(&self, sql: &Sql, user: &str) -> Result<()> {
+    async fn check_readable(&self, sql: &Sql, user: &str) -> Result<()> {
         let (table, user) = (&self.table.qualified, identifier(user));
         let Err(failure) = sql.script(&format!("SELECT t.*, t.xmin FROM {table} t LIMIT 0")).await else {
             return Ok(());

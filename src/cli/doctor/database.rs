@@ -13,7 +13,7 @@ use crate::{
     postgres::{
         self, first_start, lock,
         outbox::Outbox,
-        outbox_table::OutboxTable,
+        outbox_table::{self, OutboxTable},
         poll,
         replication::Replication,
         state::{self, record::Start},
@@ -97,8 +97,8 @@ async fn examine_tables(
         findings.fault("table", waiting.failure.clone());
     }
     let permitted = async {
+        outbox_table::check_readable(sql, &tables, &target.server.settings.user).await?;
         for table in &tables {
-            table.check_readable(sql, &target.server.settings.user).await?;
             preflight::check_table(options, sql, table).await?;
         }
         Ok(())

@@ -9,13 +9,14 @@ use crate::{
         failure::{Failure, Result},
         lsn::Lsn,
         role::Role,
+        shard::Shard,
     },
     postgres::{
         audit::Pending,
         backlog::Backlog,
         continuity,
         outbox::Outbox,
-        prune,
+        outbox_table, prune,
         publication::{self, Published},
         replication::Replication,
         slot,
@@ -30,9 +31,7 @@ impl Setup<'_> {
         let mut others = slot::namesakes_reading(self.sql, &oids).await?;
         for record in Record::all(self.sql).await? {
             others.retain(|name| **name != *record.slot);
-            let shards = record.definition.shard.zip(outbox.definition.shard);
-            let is_sibling =
-                shards.is_some_and(|(theirs, ours)| theirs.count == ours.count && theirs.index != ours.index);
+            let is_sibling = Shard::are_siblings(record.definition.shard, outbox.definition.shard);
             if !is_sibling && !prune::read_by(self.sql, &record, &outbox.all()).await?.is_empty() {
                 others.push(record.slot.to_string());
             }
@@ -48,9 +47,9 @@ impl Setup<'_> {
     /// Fails, having changed nothing, if the tables' rows could not be listed.
     pub async fn check_can_list(&self, outbox: &Outbox, start: Start) -> Result<()> {
         Published::read(self.server, self.sql, outbox).await?.check_leaves(&outbox.all())?;
-        for table in &outbox.tables {
-            table.check_readable(self.sql, &self.server.settings.user).await?;
-            if matches!(start, Start::Since(_)) {
+        outbox_table::check_readable(self.sql, &outbox.all(), &self.server.settings.user).await?;
+        if matches!(start, Start::Since(_)) {
+            for table in &outbox.tables {
                 table.required(Role::CreatedAt)?;
             }
         }

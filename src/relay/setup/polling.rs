@@ -5,13 +5,14 @@ use crate::{
     outbox::{
         definition::Source,
         failure::{Failure, Result},
+        shard::Shard,
     },
     postgres::{
         audit::{Audit, Pending, Scope, State},
         coverage::Coverage,
         first_start, lease,
         outbox::Outbox,
-        outbox_table::OutboxTable,
+        outbox_table::{self, OutboxTable},
         prune,
         slot::{self, Slot},
         state::{
@@ -55,9 +56,8 @@ impl Setup<'_> {
     /// Two pollers share one mark, so each would keep rows from the other.
     async fn check_is_only_poller(&self, outbox: &Outbox) -> Result<()> {
         for other in Record::all(self.sql).await? {
-            let shards = other.definition.shard.zip(outbox.definition.shard);
-            let is_apart = shards.is_some_and(|(theirs, ours)| theirs.count == ours.count && theirs != ours);
-            if *other.slot == **self.slot || is_apart || !lease::is_taken(self.sql, &other.slot).await? {
+            let is_sibling = Shard::are_siblings(other.definition.shard, outbox.definition.shard);
+            if *other.slot == **self.slot || is_sibling || !lease::is_taken(self.sql, &other.slot).await? {
                 continue;
             }
             if !prune::read_by(self.sql, &other, &outbox.all()).await?.is_empty() {
@@ -88,8 +88,10 @@ impl Setup<'_> {
     }
 
     /// A poller has only the marks to go by, so a row that has one for another reason would never be sent.
-    async fn check_can_poll(&self, table: &OutboxTable) -> Result<()> {
-        table.check_readable(self.sql, &self.server.settings.user).await?;
+    async fn check_can_poll(&self, table: &OutboxTable, is_known_readable: bool) -> Result<()> {
+        if !is_known_readable {
+            outbox_table::check_readable(self.sql, &[table], &self.server.settings.user).await?;
+        }
         let Some(column) = table.marks.columns.first().filter(|_| table.marks.is_lone && !table.marks.is_trusted)
         else {
             return Ok(());
@@ -106,22 +108,23 @@ impl Setup<'_> {
     /// Returns the tables that are new or have changed, for [`Self::save_polled`].
     async fn take_up_polled_tables(&self, outbox: &mut Outbox) -> Result<Vec<KnownTable>> {
         let known = tables::load(self.sql, self.slot).await?;
+        // Only if they cannot all be read is each tried alone.
+        let are_readable =
+            outbox_table::check_readable(self.sql, &outbox.all(), &self.server.settings.user).await.is_ok();
         let (mut changed, mut unfit) = (Vec::new(), Vec::new());
         for table in &outbox.tables {
             // With no publication, a table stays the slot's for as long as it exists.
             let coverage = Coverage { carriers: vec!["all".into()], ..Coverage::default() };
             let now = KnownTable { trusts_marks: true, ..KnownTable::new(table, &coverage) };
-            let earlier = tables::find(&known, table.name());
-            if earlier == Some(&now) {
+            if tables::find(&known, table.name()) == Some(&now) {
                 continue;
             }
-            let former = known.iter().find(|it| it.relation == table.table.oid && outbox.table(&it.name).is_none());
-            if let (None, Some(former)) = (earlier, former) {
+            if let Some(former) = outbox.before_rename(table, &known) {
                 self.sql.patiently("BEGIN", tables::rename(self.sql, self.slot, &former.name, table.name())).await?;
                 changed.push(now);
                 continue;
             }
-            match self.check_can_poll(table).await {
+            match self.check_can_poll(table, are_readable).await {
                 Ok(()) => changed.push(now),
                 Err(failure) if table.is_matched && !failure.is_transient() => unfit.push((table.table.oid, failure)),
                 Err(failure) => return Err(failure),

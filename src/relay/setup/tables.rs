@@ -27,10 +27,7 @@ impl Setup<'_> {
         let known = tables::load(self.sql, self.slot).await?;
         let mut now = Vec::new();
         for table in &outbox.tables {
-            let is_former = |it: &&KnownTable| it.relation == table.table.oid && outbox.table(&it.name).is_none();
-            if tables::find(&known, table.name()).is_none()
-                && let Some(former) = known.iter().find(is_former)
-            {
+            if let Some(former) = outbox.before_rename(table, &known) {
                 tables::rename(self.sql, self.slot, &former.name, table.name()).await?;
             }
             now.push(KnownTable::new(table, published.coverage(table)?));
