@@ -82,6 +82,7 @@ impl Collector for AtScrape {
             ("held_messages", "Messages set aside and still being retried.", now.held.held as f64),
             ("failed_messages", "Held messages that are out of attempts.", now.held.failed as f64),
             ("scheduled_messages", "Messages that are stored until their available_at.", now.held.scheduled as f64),
+            ("paused_event_types", "Event types whose messages an operator has set aside.", now.paused_types as f64),
             (
                 "slowed_by_aggregate_order",
                 "1 while keeping each aggregate's order makes the relay fall behind. The remedies are \

@@ -43,6 +43,7 @@ pub struct Snapshot {
     pub backfill_left: u64,
     pub oldest_pending: Option<Timestamp>,
     pub held: Counts,
+    pub paused_types: usize,
     pub lag_bytes: u64,
     pub retained_bytes: u64,
     pub safe_bytes: Option<i64>,

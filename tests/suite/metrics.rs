@@ -46,3 +46,14 @@ fn a_broker_outage_fails_readiness_but_not_liveness_and_a_standby_is_ready() {
     assert_eq!((relay.get("/healthz").0, standby.get("/readyz").0, relay.get("/other").0), (200, 200, 404));
     assert!(relay.metric("reconnects_total broker") > 0.0 && relay.metric("link_up broker") == 0.0);
 }
+
+#[test]
+fn a_metric_counts_the_paused_event_types() {
+    let scene = Scene::new();
+    let relay = scene.relay(&[]);
+    assert_eq!(relay.metric("paused_event_types"), 0.0);
+    scene.run(&["held", "add", "--event-type", "order.confirmed"]);
+    relay.wait_for_metric("paused_event_types", |count| count == 1.0);
+    scene.run(&["held", "retry", "--event-type", "order.confirmed", "--yes"]);
+    relay.wait_for_metric("paused_event_types", |count| count == 0.0);
+}

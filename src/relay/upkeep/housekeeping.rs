@@ -139,8 +139,13 @@ impl<'a> Housekeeping<'a> {
         let slot = &options.slot;
         match chore {
             Chore::CountHeld => {
-                let counts = Held { sql, slot }.counts(None, false).await?;
-                progress.update(|now| now.held = counts);
+                let held = Held { sql, slot };
+                let counts = held.counts(None, false).await?;
+                let paused_types = held.paused_types().await?.len();
+                progress.update(|now| {
+                    now.held = counts;
+                    now.paused_types = paused_types;
+                });
             }
             Chore::MarkLockedRows if options.marks_rows() => {
                 let marker = Marker { sql, slot, outbox, is_owned: self.record.is_owned() };
