@@ -25,6 +25,10 @@ use clap::{
 use self::{flags::Global, logging::WhenUnread, output::say};
 use crate::outbox::failure::{Failure, Result};
 
+/// A relay does not start if one of these is merely left out, so its variable must be able to say that there is none.
+const DROPPED_WHEN_EMPTY: [&str; 7] =
+    ["column", "header-column", "set", "header", "skip-when", "message-prefix", "stream"];
+
 /// Relays a Postgres outbox to RabbitMQ, in commit order, from a logical replication slot
 #[derive(Parser)]
 #[command(name = "outbox-cdc", version, max_term_width = 110)]
@@ -131,12 +135,14 @@ fn parse() -> std::result::Result<Cli, clap::Error> {
 
 /// Gives each configuration flag, which is each one under a heading, its `OUTBOX_CDC_*` variable.
 fn with_variables(command: clap::Command) -> clap::Command {
+    let takes_relay_flags = command.get_arguments().any(|arg| arg.get_long() == Some("on-failure"));
     let configure = |arg: clap::Arg| {
         let Some(long) = arg.get_help_heading().and(arg.get_long()) else { return arg };
         let variable = format!("OUTBOX_CDC_{}", long.to_uppercase().replace('-', "_"));
-        // Deployment templates leave unused variables empty. Only for these two does empty mean something.
-        let is_blank = std::env::var_os(&variable).is_some_and(|value| value.is_empty())
-            && !["exchange", "routing-key"].contains(&long);
+        // Deployment templates leave unused variables empty, and a command must then go by the stored setting.
+        let has_empty_value =
+            ["exchange", "routing-key"].contains(&long) || (takes_relay_flags && DROPPED_WHEN_EMPTY.contains(&long));
+        let is_blank = !has_empty_value && std::env::var_os(&variable).is_some_and(|value| value.is_empty());
         let arg = if is_blank { arg } else { arg.env(variable).hide_env_values(true) };
         match arg.get_action() {
             ArgAction::SetTrue => arg.value_parser(BoolishValueParser::new()),

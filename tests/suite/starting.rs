@@ -258,3 +258,31 @@ fn completions_need_no_slot_and_help_shows_no_password() {
     let help = Relay::spawn(scene.command(&["--help"]).env("OUTBOX_CDC_AMQP_URL", "amqp://u:hunter2@h"), 0).succeeds();
     assert!(help.contains("OUTBOX_CDC_AMQP_URL") && !help.contains("hunter2"));
 }
+
+#[test]
+fn an_empty_variable_drops_a_setting_of_the_relay_and_leaves_a_command_the_stored_one() {
+    let scene = Scene::new();
+    let settings = [
+        ("OUTBOX_CDC_COLUMN", "aggregate_type="),
+        ("OUTBOX_CDC_HEADER_COLUMN", "attempt_count"),
+        ("OUTBOX_CDC_SET", "content_type=text/plain"),
+        ("OUTBOX_CDC_HEADER", "origin=billing"),
+        ("OUTBOX_CDC_SKIP_WHEN", "event_version=9"),
+        ("OUTBOX_CDC_MESSAGE_PREFIX", "outbox"),
+        ("OUTBOX_CDC_FAILED_WHEN", "last_error"),
+    ];
+    let empty = settings.map(|(name, _)| (name, ""));
+    let run = |arguments: &[&str], variables: &[(&str, &str)]| {
+        Relay::spawn(scene.command(arguments).envs(variables.iter().copied()), 0).succeeds()
+    };
+    run(&["--exit-when-drained", "--allow-public-emit"], &settings);
+    scene.insert(1..=1);
+    assert_mentions(&run(&["slot", "peek", "--payload"], &empty), &["billing"]);
+
+    run(&["--exit-when-drained"], &empty);
+    let headers = scene.take(1)[0].headers();
+    assert!(headers["aggregate_type"] == "order" && headers["origin"].is_null() && headers["attempt_count"].is_null());
+    assert_mentions(&scene.run(&["doctor"]), &["failed when last_error"]);
+    run(&["--exit-when-drained"], &[("OUTBOX_CDC_FAILED_WHEN", " ")]);
+    assert!(!scene.run(&["doctor"]).contains("failed when"));
+}
