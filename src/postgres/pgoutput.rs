@@ -55,7 +55,11 @@ pub enum Change<'a> {
         xid: Xid,
         subxid: Xid,
     },
-    /// An update, delete or truncation, or news of a type or an origin.
+    /// An update or a delete in this table, or else a truncation.
+    Other {
+        oid: Option<u32>,
+    },
+    /// News of a type or an origin.
     Ignored,
 }
 
@@ -117,7 +121,9 @@ fn change<'a>(tag: u8, input: &mut &'a [u8]) -> Result<Change<'a>, Malformed> {
             }
         }
         b'A' => Change::StreamAbort { xid: input.try_get_u32()?, subxid: input.try_get_u32()? },
-        b'U' | b'D' | b'T' | b'Y' | b'O' => Change::Ignored,
+        b'U' | b'D' => Change::Other { oid: Some(input.try_get_u32()?) },
+        b'T' => Change::Other { oid: None },
+        b'Y' | b'O' => Change::Ignored,
         _ => return Err(Malformed("a change is of an unknown kind")),
     })
 }
@@ -237,7 +243,8 @@ mod tests {
                     Ok(Change::StreamStop) => b"E",
                     Ok(Change::StreamCommit { .. }) => b"c",
                     Ok(Change::StreamAbort { .. }) => b"A",
-                    Ok(Change::Ignored) => b"UDTYO",
+                    Ok(Change::Other { .. }) => b"UDT",
+                    Ok(Change::Ignored) => b"YO",
                     Err(_) => continue,
                 };
                 prop_assert!(kinds.contains(&tag));

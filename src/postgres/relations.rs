@@ -1,4 +1,7 @@
 //! Decides which of the outbox's tables, if any, a relation in the WAL is.
+//!
+//! The catalogs do not know a parent that a table has been detached from since. The stream does: before a partition's
+//! first change, pgoutput describes the parent and then the partition, and the change then names the parent.
 
 use std::collections::HashMap;
 
@@ -37,6 +40,11 @@ pub struct Relations<'a> {
     by_name: HashMap<(String, String), usize>,
     /// `None` for another table. A shape that cannot be mapped fails only when a row of it comes.
     layouts: HashMap<u32, Option<Result<Layout>>>,
+    /// The oid and the place of the relation that was described last, if it is ours and no change has come since.
+    just_described: Option<(u32, usize)>,
+    last_stranger: Option<Relation>,
+    /// For each relation of ours that arrives under a parent which only the stream knows: that parent, and the place.
+    former_parents: HashMap<u32, (u32, usize)>,
 }
 
 impl<'a> Relations<'a> {
@@ -49,31 +57,70 @@ impl<'a> Relations<'a> {
                 by_name.insert(former, place);
             }
         }
-        Self { outbox, by_oid, by_name, layouts: HashMap::new() }
+        Self {
+            outbox,
+            by_oid,
+            by_name,
+            layouts: HashMap::new(),
+            just_described: None,
+            last_stranger: None,
+            former_parents: HashMap::new(),
+        }
     }
 
     /// `None` if the relation has not been described.
-    pub fn layout(&self, oid: u32) -> Option<&Option<Result<Layout>>> {
+    pub fn layout_for_insert(&mut self, oid: u32) -> Option<&Option<Result<Layout>>> {
+        self.note_change(Some(oid));
         self.layouts.get(&oid)
+    }
+
+    /// Takes note of the relation that a change names. A truncation has none.
+    pub fn note_change(&mut self, named: Option<u32>) {
+        let Some(((oid, place), named)) = self.just_described.take().zip(named) else { return };
+        if let Some((parent, _)) = self.former_parents.remove(&oid)
+            && self.place_under(parent).is_none()
+        {
+            self.layouts.insert(parent, None);
+        }
+        if let Some(parent) = self.last_stranger.take().filter(|stranger| stranger.oid == named) {
+            self.former_parents.insert(oid, (named, place));
+            self.layouts.insert(named, Some(self.layout(place, parent.columns)));
+        }
+    }
+
+    fn place_under(&self, parent: u32) -> Option<usize> {
+        self.former_parents.values().find(|(former, _)| *former == parent).map(|(_, place)| *place)
+    }
+
+    fn layout(&self, place: usize, columns: Vec<Column>) -> Result<Layout> {
+        Layout::new(&self.outbox.tables[place].mapping, columns)
     }
 
     /// Returns the relation if only the catalogs can say what it is. Older WAL can know a table by an earlier name
     /// or an earlier oid.
     pub fn describe(&mut self, relation: Relation) -> Option<Relation> {
+        self.just_described = None;
         let by_name = || self.by_name.get(&(relation.schema.clone(), relation.name.clone()));
         let Some(place) = self.by_oid.get(&relation.oid).or_else(by_name).copied() else { return Some(relation) };
         // The table may be renamed aside while transactions that write to it are still to come.
         self.by_oid.insert(relation.oid, place);
-        self.layouts.insert(relation.oid, Some(Layout::new(&self.outbox.tables[place].mapping, relation.columns)));
+        self.just_described = Some((relation.oid, place));
+        self.layouts.insert(relation.oid, Some(self.layout(place, relation.columns)));
         None
     }
 
     pub fn resolve(&mut self, relation: Relation, kinship: Kinship) {
+        let oid = relation.oid;
         let layout = match kinship {
-            Kinship::Stranger => None,
-            Kinship::Family(oid) => {
-                let place = self.by_oid.get(&oid);
-                place.map(|place| Layout::new(&self.outbox.tables[*place].mapping, relation.columns))
+            Kinship::Stranger => {
+                let layout = self.place_under(oid).map(|place| self.layout(place, relation.columns.clone()));
+                self.last_stranger = Some(relation);
+                layout
+            }
+            Kinship::Family(table) => {
+                let place = self.by_oid.get(&table).copied();
+                self.just_described = place.map(|place| (oid, place));
+                place.map(|place| self.layout(place, relation.columns))
             }
             // One that is no outbox yet is sent from the table once it is.
             Kinship::Matched { source, .. } => {
@@ -81,7 +128,7 @@ impl<'a> Relations<'a> {
                 mapping.map(|mapping| Layout::new(&mapping, relation.columns))
             }
         };
-        self.layouts.insert(relation.oid, layout);
+        self.layouts.insert(oid, layout);
     }
 }
 

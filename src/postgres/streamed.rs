@@ -61,6 +61,12 @@ struct Transaction {
     is_redescribed: bool,
 }
 
+impl Transaction {
+    fn ends_with_description(&self) -> bool {
+        self.changes.last().is_some_and(|last| last.starts_with(b"R"))
+    }
+}
+
 #[derive(Default)]
 pub struct Streamed {
     /// Only those with something to keep, which a bulk write to another table is not.
@@ -86,6 +92,8 @@ impl Streamed {
         let (author, change) = pgoutput::decode_in_block(data)?;
         match change {
             Change::Relation { .. } | Change::Insert { .. } => {}
+            // It shows under which name the table that was just described is published.
+            Change::Other { .. } if self.open.get(&xid).is_some_and(Transaction::ends_with_description) => {}
             Change::Message { prefix: found, .. } if prefix.map(str::as_bytes) == Some(found) => {
                 return Ok(Some(Unkeepable::LogicalMessage));
             }

@@ -94,6 +94,36 @@ fn rows_that_arrive_under_a_new_partitioned_parent_are_delivered() {
 }
 
 #[test]
+fn rows_that_were_written_under_a_parent_are_delivered_after_the_table_is_detached() {
+    // With little memory, Postgres streams the transaction before its commit.
+    for memory in ["logical_decoding_work_mem=64MB", "logical_decoding_work_mem=64kB"] {
+        let scene = Scene::on(Postgres::start(&[memory]), Rabbit::shared(), "classic");
+        let into = |table: &str, number| insert(number..=number).replace("outbox_messages", table);
+        scene.pg.run(
+            "CREATE TABLE parent (LIKE outbox_messages INCLUDING DEFAULTS) PARTITION BY LIST (aggregate_type);
+             CREATE TABLE sibling PARTITION OF parent DEFAULT; CREATE TABLE other (LIKE outbox_messages INCLUDING ALL);
+             CREATE PUBLICATION orders_outbox FOR TABLE outbox_messages, parent, other WITH (publish_via_partition_root)",
+        );
+        scene.insert(1..=1);
+        scene.drain(&[]);
+        // A row of another table right after the outbox's description is still that table's.
+        scene.pg.run(&format!(
+            "{}; UPDATE outbox_messages SET attempt_count = 1; {}",
+            into("other", 9_001),
+            into("other", 9_002)
+        ));
+        scene.pg.run("ALTER TABLE parent ATTACH PARTITION outbox_messages FOR VALUES IN ('order')");
+        scene.pg.run(&format!("UPDATE outbox_messages SET attempt_count = 2; {}", insert(2..=1_000)));
+        scene.pg.run("ALTER TABLE parent DETACH PARTITION outbox_messages");
+        scene.insert(1_001..=1_001);
+        scene.pg.run(&into("parent", 9_003));
+        scene.drain(&[]);
+        assert_eq!(scene.json(&["verify"])["counts"]["delivered"], 1_001);
+        scene.expect_once(1..=1_001);
+    }
+}
+
+#[test]
 fn a_partitioned_parent_that_takes_over_the_name_loses_no_row() {
     let scene = Scene::new();
     let relay = delivering(&scene);

@@ -255,7 +255,11 @@ impl<'a> Reader<'a> {
                 self.describe(Relation { oid, schema: schema.into(), name: name.into(), columns: columns.collect() });
                 None
             }
-            Change::Insert { oid, values } => match self.relations.layout(oid) {
+            Change::Other { oid } => {
+                self.relations.note_change(oid);
+                None
+            }
+            Change::Insert { oid, values } => match self.relations.layout_for_insert(oid) {
                 None => return Err(Malformed("a row comes before its table's description").into()),
                 Some(None) => None,
                 Some(Some(Err(failure))) => return Err(failure.clone()),
