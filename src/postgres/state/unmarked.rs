@@ -1,7 +1,10 @@
 //! Marks delivered rows as sent. A row that another session has locked is noted and marked later, so that it holds
 //! up neither the slot nor a server process.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::Instant,
+};
 
 use super::record::Blocker;
 use crate::{
@@ -10,7 +13,13 @@ use crate::{
         receipt::RowKey,
         role::Role,
     },
-    postgres::{batches::TIME_LIMIT, name::SlotName, outbox::Outbox, outbox_table::OutboxTable, sql::Sql},
+    postgres::{
+        batches::{self, TIME_LIMIT},
+        name::SlotName,
+        outbox::Outbox,
+        outbox_table::OutboxTable,
+        sql::Sql,
+    },
 };
 
 const BATCH_ROWS: usize = 4_000;
@@ -18,6 +27,8 @@ const BATCH_ROWS: usize = 4_000;
 const BEGIN: &str = "BEGIN; SET LOCAL lock_timeout = '100ms'";
 /// By then the whole table is probably locked, and each further try would wait as long.
 const MAX_FRUITLESS_TRIES: u32 = 10;
+/// A row that an update moves behind one pass over the table is found by the next.
+const PASSES: u32 = 2;
 
 pub struct Marker<'a> {
     pub sql: &'a Sql,
@@ -41,7 +52,7 @@ impl Marker<'_> {
                 created.dedup();
                 let marked = match self.mark_all(table, &ids, created).await {
                     Ok(()) => continue,
-                    Err(Failure::Contention(_)) => self.mark_unlocked(table, ids.clone()).await,
+                    Err(Failure::Contention(_)) => self.mark_unlocked(table, &ids).await,
                     Err(failure) => Err(failure),
                 };
                 let left = match marked {
@@ -67,7 +78,7 @@ impl Marker<'_> {
             let ids: Vec<String> = row.try_get(2)?;
             let table = self.outbox.table(row.try_get(1)?);
             let left = match table {
-                Some(table) => self.mark_unlocked(table, ids.clone()).await?,
+                Some(table) => self.mark_unlocked(table, &ids).await?,
                 None => Vec::new(),
             };
             if left.is_empty() {
@@ -94,34 +105,62 @@ impl Marker<'_> {
 
     async fn mark_all(&self, outbox: &OutboxTable, ids: &Vec<String>, created: Vec<&str>) -> Result<()> {
         let update = update(outbox, &format!("{} AND {}", self.is_owned, outbox.is_among(Role::Id, "$1")?))?;
-        let marked = async {
-            if let Some(nearby) = outbox.created_between("$2::timestamptz", "$3::timestamptz") {
-                let bounds = "SELECT min(time)::text, max(time)::text FROM unnest($1::timestamptz[]) time";
-                let bounds = self.sql.row(bounds, &[&created]).await?;
-                let (oldest, newest): (Option<&str>, Option<&str>) = (bounds.try_get(0)?, bounds.try_get(1)?);
-                let count = self.sql.execute(&format!("{update} AND {nearby}"), &[ids, &oldest, &newest]).await?;
-                if count >= ids.len() as u64 {
-                    return Ok(());
-                }
+        if let Some(nearby) = outbox.created_between("$2::timestamptz", "$3::timestamptz") {
+            let bounds = "SELECT min(time)::text, max(time)::text FROM unnest($1::timestamptz[]) time";
+            let bounds = self.sql.row(bounds, &[&created]).await?;
+            let (oldest, newest): (Option<&str>, Option<&str>) = (bounds.try_get(0)?, bounds.try_get(1)?);
+            let update = format!("{update} AND {nearby}");
+            let count = self.sql.within(TIME_LIMIT, BEGIN, self.sql.execute(&update, &[ids, &oldest, &newest])).await?;
+            if count >= ids.len() as u64 {
+                return Ok(());
             }
-            self.sql.execute(&update, &[ids]).await.map(drop)
-        };
-        self.sql.within(TIME_LIMIT, BEGIN, marked).await
+        }
+        self.sql.within(TIME_LIMIT, BEGIN, self.sql.execute(&update, &[ids])).await.map(drop)
     }
 
     /// Returns the ids of the rows that are still unmarked.
-    async fn mark_unlocked(&self, outbox: &OutboxTable, ids: Vec<String>) -> Result<Vec<String>> {
-        let wanted = format!("{} AND NOT {}", outbox.is_among(Role::Id, "$1")?, outbox.marks.is_marked());
-        let rows = format!("SELECT {} FROM {} t WHERE {wanted}", outbox.id_text(), outbox.table.qualified);
-        let unlocked = outbox.is_among(Role::Id, &format!("ARRAY({rows} FOR NO KEY UPDATE OF t SKIP LOCKED)"))?;
-        let marked = async {
-            self.sql.execute(&update(outbox, &format!("{} AND {unlocked}", self.is_owned))?, &[&ids]).await?;
-            self.sql.values(&rows, &[&ids]).await
+    async fn mark_unlocked(&self, outbox: &OutboxTable, ids: &Vec<String>) -> Result<Vec<String>> {
+        let started = Instant::now();
+        let found = match self.sql.within(TIME_LIMIT, BEGIN, self.mark_within(outbox, ids, "true")).await {
+            // Only a lock ends the statement before its time is up.
+            Err(Failure::Contention(_)) if started.elapsed() < TIME_LIMIT => return Ok(ids.clone()),
+            Err(Failure::Contention(_)) => self.mark_piecemeal(outbox, ids.clone()).await?,
+            found => found?,
         };
-        match self.sql.atomically(BEGIN, marked).await {
-            Err(Failure::Contention(_)) => Ok(ids),
-            left => left,
+        Ok(found.into_iter().filter(|(_, is_marked)| !is_marked).map(|(id, _)| id).collect())
+    }
+
+    /// Goes through the table a few blocks at a time, where one statement would hold its lock for too long.
+    async fn mark_piecemeal(&self, outbox: &OutboxTable, mut ids: Vec<String>) -> Result<Vec<(String, bool)>> {
+        let mut found = Vec::new();
+        for _ in 0..PASSES {
+            let blocks = batches::blocks(self.sql, vec![outbox.table.oid]).await?.pop().unwrap_or_default();
+            let mark = async |range: &str| self.mark_within(outbox, &ids, range).await;
+            found.extend(batches::over_blocks(self.sql, BEGIN, blocks, mark).await?.into_iter().flatten());
+            let seen: HashSet<&String> = found.iter().map(|(id, _)| id).collect();
+            ids.retain(|id| !seen.contains(id));
+            if ids.is_empty() {
+                break;
+            }
         }
+        Ok(found)
+    }
+
+    /// Marks the rows in the range that nobody has locked. Returns each id that is there, and whether it is marked now.
+    async fn mark_within(&self, outbox: &OutboxTable, ids: &Vec<String>, range: &str) -> Result<Vec<(String, bool)>> {
+        let (table, is_marked) = (&outbox.table.qualified, outbox.marks.is_marked());
+        let is_wanted = format!("{} AND {range}", outbox.is_among(Role::Id, "$1")?);
+        let is_ours = "(t.tableoid, t.ctid) IN (SELECT leaf, place FROM unlocked)";
+        let statement = format!(
+            "WITH unlocked AS (SELECT t.tableoid leaf, t.ctid place FROM {table} t
+                               WHERE {is_wanted} AND NOT {is_marked} AND {} FOR NO KEY UPDATE OF t SKIP LOCKED),
+                  marked AS ({})
+             SELECT {}, {is_marked} OR {is_ours} FROM {table} t WHERE {is_wanted}",
+            self.is_owned,
+            update(outbox, &format!("t.ctid = ANY(ARRAY(SELECT place FROM unlocked)) AND {is_ours}"))?,
+            outbox.id_text(),
+        );
+        self.sql.rows(&statement, &[ids]).await?.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect()
     }
 
     async fn blocker(&self, outbox: &OutboxTable, ids: &Vec<String>) -> Result<Blocker> {
@@ -134,7 +173,8 @@ impl Marker<'_> {
             outbox.is_among(Role::Id, "$1")?
         );
         let of_table = format!("{describe} relation = $1 AND mode NOT IN ('AccessShareLock', 'RowExclusiveLock')");
-        let holders = match self.sql.atomically(BEGIN, self.sql.value::<Option<String>>(&of_rows, &[ids])).await {
+        let holders = match self.sql.within(TIME_LIMIT, BEGIN, self.sql.value::<Option<String>>(&of_rows, &[ids])).await
+        {
             Ok(Some(holders)) => Some(holders),
             Ok(None) | Err(Failure::Contention(_)) => self.sql.value(&of_table, &[&outbox.table.oid]).await?,
             Err(failure) => return Err(failure),
