@@ -64,6 +64,12 @@ impl Publication {
         if !coverage.is_carried() {
             return Err(self.fault(format!("does not include the table {}", table.qualified)));
         }
+        self.check_columns(server, outbox, coverage)?;
+        if coverage.has_row_filter == outbox.row_filter.is_some() { Ok(()) } else { Err(self.wrong_filter(outbox)) }
+    }
+
+    pub fn check_columns(&self, server: &Server, outbox: &OutboxTable, coverage: &Coverage) -> Result<()> {
+        let table = &outbox.table;
         for column in table.columns.iter().map(|column| &column.name).filter(|column| outbox.mapping.reads(column)) {
             let is_listed = coverage.columns.as_ref().map(|listed| listed.contains(column));
             table.check_can_publish(column, server.version)?;
@@ -78,7 +84,7 @@ impl Publication {
                 _ => {}
             }
         }
-        if coverage.has_row_filter == outbox.row_filter.is_some() { Ok(()) } else { Err(self.wrong_filter(outbox)) }
+        Ok(())
     }
 
     /// The same, and what only a start checks, because it locks the table or does no harm at once.

@@ -121,6 +121,14 @@ pub async fn create(
     Ok((super::replication::field(&rows, 1)?, super::replication::field(&rows, 2)?))
 }
 
+/// Makes an existing slot a failover slot, or no longer one, where Postgres has such slots.
+pub async fn set_failover(server: &Server, replication: &mut Replication, slot: &Slot, failover: bool) -> Result<()> {
+    if server.version >= 17 && slot.failover != failover {
+        replication.query(&format!("ALTER_REPLICATION_SLOT {} (FAILOVER {failover})", identifier(&slot.name))).await?;
+    }
+    Ok(())
+}
+
 /// The transactions that a slot's creation is waiting for.
 pub async fn creation_blockers(sql: &Sql, creator_pid: i32) -> Result<Option<String>> {
     let query = "

@@ -233,6 +233,10 @@ fn reset_can_be_killed_at_any_point_and_run_again() {
         scene.pg.run("ALTER PUBLICATION orders_outbox DROP TABLE outbox_messages");
         let missed = round * 100..=round * 100 + 9;
         scene.insert(missed.clone());
+        if round == 2 {
+            // A slot that can be read is kept.
+            scene.drop_slot_by_hand();
+        }
         let mut blocker = scene.pg.connect();
         blocker.batch_execute(&format!("BEGIN; {obstacle}")).unwrap();
         let reset = scene.spawn(&["slot", "reset", "--yes"]);

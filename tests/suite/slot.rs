@@ -206,17 +206,3 @@ fn a_standby_with_a_wrong_password_fails_before_it_is_needed() {
     let _active = scene.relay(&[]);
     scene.spawn(&["--amqp-url", &scene.amqp_url.replace(":guest", ":wrong")]).fails(&["password"]);
 }
-
-#[test]
-fn a_reset_keeps_the_slot_of_an_outbox_whose_rows_are_deleted_at_once() {
-    let scene = Scene::new();
-    let emit = |number| scene.pg.run(&format!("{}; DELETE FROM outbox_messages", insert(number..=number)));
-    scene.run(&["init"]);
-    emit(1);
-    scene.drain(&[]);
-    // Nothing waits in the slot now, but a row could come and go while a new slot is made.
-    assert_eq!(scene.json(&["slot", "reset", "--yes"])["kept_slot"], true);
-    emit(2);
-    scene.drain(&[]);
-    scene.expect_once(1..=2);
-}

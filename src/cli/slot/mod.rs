@@ -26,7 +26,7 @@ pub enum Command {
     Peek(peek::Args),
     /// Skip messages by moving the slot forward
     Advance(advance::Args),
-    /// Repair the publication, recreate the slot, and have the relay send what was missed from the table
+    /// Repair the publication and the slot, and have the relay send what was missed from the table
     Reset(reset::Args),
     /// Decommission the slot
     Drop(drop::Args),

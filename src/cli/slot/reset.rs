@@ -13,6 +13,7 @@ use crate::{
     outbox::{failure::Result, printable},
     postgres::{
         audit::Pending,
+        outbox::Outbox,
         publication::{Publication, Published},
         slot,
         state::record::Start,
@@ -59,29 +60,22 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
         setup.check_marks(&mut outbox, Some(start)).await?;
     }
 
-    let find_rowless = async |rowless: &mut Affected| {
-        target.backlog(&outbox).await?.read().await?.find_rowless(sql, &outbox, |message| rowless.add(message)).await
+    let (keeps_slot, unrecoverable) = match start {
+        Start::Table => examine(&target, &outbox).await?,
+        _ => (false, count_rowless(&target, &outbox).await),
     };
-    let rowless = Affected::default().count(find_rowless).await;
-    let reason_to_keep = match rowless.count {
-        0 => setup.reason_to_keep(&outbox, target.record.as_ref()).await?,
-        _ => Some("messages wait in it that have no row in the table"),
-    };
-    let reason_to_keep = reason_to_keep.filter(|_| start == Start::Table && rowless.cut_short.is_none());
-    let keeps_slot = reason_to_keep.is_some();
-    let pending = if keeps_slot { Pending::In(target.backlog(&outbox).await) } else { Pending::Nothing };
-    let selection = Selection { tables: outbox.all(), start, snapshot: None, pending };
+    // The rows that wait in a slot that is kept are counted too.
+    let selection = Selection { tables: outbox.all(), start, snapshot: None, pending: Pending::Nothing };
     let (to_send, given_up) = output::busy("counting rows", setup.count(selection)).await?;
-    let unrecoverable = if keeps_slot { Affected::default() } else { rowless };
 
     let mut plan = format!("Resetting {name}:\n");
     if let Err(fault) = Published::read(server, sql, &outbox).await?.check(server, sql, &outbox, &outbox.all()).await {
         plan += &format!("- repairs the publication ({})\n", printable(fault.cause()));
     }
-    plan += &match (&target.slot, reason_to_keep) {
-        (Some(_), Some(reason)) => format!("- keeps the slot, because {reason}\n"),
-        (Some(_), None) => "- drops the slot and creates it anew\n".into(),
-        (None, _) => "- creates the slot anew\n".into(),
+    plan += match (&target.slot, keeps_slot) {
+        (Some(_), true) => "- keeps the slot\n",
+        (Some(_), false) => "- drops the slot and creates it anew\n",
+        (None, _) => "- creates the slot anew\n",
     };
     let (count, tables) = (output::count(to_send, "row"), printable(&outbox.label()));
     plan += &format!("- has the relay send {count} of {tables}{rows}, before any new message\n");
@@ -102,19 +96,36 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
     };
     let mut json = json!({
         "slot": &**name, "from": start, "backfill_rows": to_send, "skipped_rows": given_up,
-        "unrecoverable": unrecoverable.json(),
+        "unrecoverable": unrecoverable.json(), "kept_slot": keeps_slot,
     });
     if !args.consent.ask(&json, &plan, "Reset the slot?")? {
         return Ok(());
     }
 
-    let (record, is_kept) = output::busy("resetting the slot", setup.reset(&outbox, start, &json)).await?;
+    let record = output::busy("resetting the slot", setup.reset(&outbox, start, keeps_slot, &json)).await?;
     let (total, position) = (record.backfill_left(), record.resume.lsn);
     json["backfill_rows"] = total.into();
     json["confirmed_lsn"] = json!(position);
-    json["kept_slot"] = is_kept.into();
     let count = output::count(total, "row");
     let done = format!("The slot {name} is at {position}. The relay sends {count} first; start it if it has exited.");
     args.consent.format.report(&json, done);
     Ok(())
+}
+
+/// Whether the slot can be kept, and what is lost with it if not.
+async fn examine(target: &Target<'_>, outbox: &Outbox) -> Result<(bool, Affected)> {
+    let (setup, mut rowless) = (target.setup(false), Affected::default());
+    let examined = setup.reason_to_replace(outbox, target.record.as_ref(), |message| rowless.add(message));
+    Ok(match output::busy("reading the slot", examined).await? {
+        None => (true, Affected::default()),
+        Some(fault) => (false, Affected { cut_short: Some(printable(fault.cause())), ..rowless }),
+    })
+}
+
+async fn count_rowless(target: &Target<'_>, outbox: &Outbox) -> Affected {
+    let find = async |rowless: &mut Affected| {
+        let mut messages = target.backlog(outbox).await?.read().await?;
+        messages.find_rowless(&target.sql, outbox, |message| rowless.add(message)).await
+    };
+    Affected::default().count(find).await
 }

@@ -32,11 +32,22 @@ pub struct Selection<'a> {
     pub pending: Pending<'a>,
 }
 
+/// The list goes before the slot, so an unsent row would overtake an older one that waits there. Such a one is listed
+/// too, and comes twice. Taking it out of the slot instead would lose it if it were deleted before it is sent.
+fn unsent_and_older(verdicts: &Verdicts) -> String {
+    let (unsent, is_pending) = (verdicts.rows(&State::UNSENT), State::among(&[State::Pending]));
+    if verdicts.count(&State::UNSENT) == 0 {
+        return unsent;
+    }
+    let is_older = format!("(created >= (SELECT max(created) FROM {unsent})) IS NOT TRUE");
+    format!("{} WHERE ({} OR {is_pending} AND {is_older})", verdicts.table, State::among(&State::UNSENT))
+}
+
 /// The rows to send and the rows to skip, each as what follows FROM.
 fn split(audit: &Audit<'_>, verdicts: &Verdicts, start: Start) -> (String, String) {
     let none = format!("{} WHERE false", audit.rows);
     match start {
-        Start::Table => (verdicts.rows(&State::UNSENT), none),
+        Start::Table => (unsent_and_older(verdicts), none),
         // A list is there already only if it was cut short, and the new one replaces it.
         Start::First => (verdicts.rows(&[State::Listed, State::Missed, State::InNewTable]), none),
         Start::Missed => (verdicts.rows(&UNACCOUNTED), none),

@@ -9,12 +9,14 @@ use crate::{
         definition::Definition,
         failure::{Failure, Result},
         lsn::Lsn,
+        message::Message,
     },
     postgres::{
         backlog::Backlog,
         continuity,
         lock::Lock,
         outbox::Outbox,
+        publication::Published,
         replication::Replication,
         slot::{self, Slot},
         state::{
@@ -28,6 +30,15 @@ use crate::{
 };
 
 const RECEIPT_BATCH: usize = 10_000;
+
+/// What reading a slot has shown.
+#[derive(Default)]
+pub(super) struct Contents {
+    /// Some of its messages have no row, and so cannot be sent from the table.
+    pub has_rowless: bool,
+    /// Why it cannot be read to its end.
+    pub fault: Option<Failure>,
+}
 
 impl Setup<'_> {
     /// Makes the relays yield until the lock is dropped.
@@ -81,9 +92,76 @@ impl Setup<'_> {
         }
     }
 
-    /// Repairs the publication, and lists the rows to send. The slot is replaced, unless that would lose messages
-    /// which wait in it and have no row. Returns the record, and whether the slot was kept.
-    pub async fn reset(&self, outbox: &Outbox, start: Start, plan: &Value) -> Result<(Record, bool)> {
+    /// Why a reset cannot keep the slot. It does if it can, because a message without a row may commit at any moment,
+    /// and would fall between the old slot and a new one. `found` gets those that are in the slot already.
+    pub async fn reason_to_replace(
+        &self,
+        outbox: &Outbox,
+        record: Option<&Record>,
+        found: impl FnMut(Message),
+    ) -> Result<Option<Failure>> {
+        let Some(slot) = Slot::find(self.sql, self.slot).await?.filter(|slot| slot.confirmed.is_some()) else {
+            return Ok(Some(continuity::lost(self.slot)));
+        };
+        let contents = match self.read_contents(outbox, &slot, record, found).await {
+            // A relay is reading it, and will exit if it cannot read on.
+            Err(Failure::NoFreeSlot(_) | Failure::Overloaded(_)) if slot.reader_pid.is_some() => Contents::default(),
+            contents => contents?,
+        };
+        if contents.fault.is_some() {
+            return Ok(contents.fault);
+        }
+        let published = Published::read(self.server, self.sql, outbox).await?;
+        // Postgres cannot decode the WAL that is written while there is no publication.
+        let publication = match published.existing(outbox) {
+            Ok(publication) => publication,
+            Err(missing) => return Ok(Some(missing)),
+        };
+        if contents.has_rowless {
+            return Ok(None);
+        }
+        // The table has the columns that the slot's messages lack.
+        for table in &outbox.tables {
+            if let Err(fault) = publication.check_columns(self.server, table, published.coverage(table)?) {
+                return Ok(Some(fault));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Reads the slot to its end without moving it, and hands `found` each message that has no row.
+    pub(super) async fn read_contents(
+        &self,
+        outbox: &Outbox,
+        slot: &Slot,
+        record: Option<&Record>,
+        mut found: impl FnMut(Message),
+    ) -> Result<Contents> {
+        let mut has_rowless = false;
+        let note = |message| {
+            has_rowless = true;
+            found(message);
+        };
+        let read = async {
+            let lsn = self.position(slot, record).await?;
+            let backlog = match Backlog::of_copy(self.server, self.slot, outbox, lsn).await {
+                Err(Failure::NoFreeSlot(_)) if slot.reader_pid.is_none() => {
+                    Backlog::of_idle_slot(self.server, self.slot, outbox, Checkpoint { lsn, count: 0 }).await?
+                }
+                copied => copied?,
+            };
+            backlog.read().await?.find_rowless(self.sql, outbox, note).await
+        };
+        let fault = match read.await {
+            Ok(()) => None,
+            Err(fault @ (Failure::Operator(_) | Failure::Unmappable(_))) => Some(fault),
+            Err(failure) => return Err(failure),
+        };
+        Ok(Contents { has_rowless, fault })
+    }
+
+    /// Repairs the publication, keeps or replaces the slot, and lists the rows to send.
+    pub async fn reset(&self, outbox: &Outbox, start: Start, keeps_slot: bool, plan: &Value) -> Result<Record> {
         state::prepare(self.sql).await?;
         let _lock = self.seize().await?;
         let record = self.claim(outbox).await?;
@@ -91,20 +169,17 @@ impl Setup<'_> {
             self.check_none_left_behind(outbox, record).await?;
         }
         actions::record(self.sql, self.slot, "slot reset", plan).await?;
-        let kept_at = match slot::terminate_stale_walsender(self.server, self.sql, self.slot).await? {
-            Some(slot) if start == Start::Table => {
-                let is_needed = self.reason_to_keep(outbox, record.as_ref()).await?.is_some();
-                self.position_worth_keeping(outbox, &slot, record.as_ref(), is_needed).await?
-            }
-            _ => None,
-        };
+        let slot = slot::terminate_stale_walsender(self.server, self.sql, self.slot).await?;
         let mut replication = Replication::connect(self.server).await?;
-        let Some(position) = kept_at else {
-            return Ok((self.recreate(&mut replication, outbox, record, start).await?, false));
-        };
+        if !keeps_slot {
+            return self.recreate(&mut replication, outbox, record, start).await;
+        }
+        let slot = slot.ok_or_else(|| continuity::lost(self.slot))?;
+        let position = self.position(&slot, record.as_ref()).await?;
         self.repair(outbox, start).await?;
+        slot::set_failover(self.server, &mut replication, &slot, self.failover).await?;
         let record = self.begin_creation(&mut replication, outbox, record, Phase::Creating(start), position).await?;
-        Ok((self.build(&mut replication, outbox, record).await?, true))
+        self.build(&mut replication, outbox, record).await
     }
 
     /// Where a relay would start. A recorded position means nothing on another cluster, as after an upgrade.
@@ -112,47 +187,6 @@ impl Setup<'_> {
         let system_id = continuity::system_id(self.sql).await?;
         let recorded = record.filter(|record| record.identity.system_id == system_id).map(|record| record.resume.lsn);
         Ok(slot.usable()?.max(recorded.filter(|lsn| *lsn <= slot.wal_end).unwrap_or_default()))
-    }
-
-    /// Why a message without a row may commit at any moment. It would fall between the old slot and a new one.
-    pub async fn reason_to_keep(&self, outbox: &Outbox, record: Option<&Record>) -> Result<Option<&'static str>> {
-        let Some(record) = record.filter(|record| record.phase != Phase::Dropped) else { return Ok(None) };
-        if record.identity.system_id != continuity::system_id(self.sql).await? {
-            return Ok(Some("it is already on this cluster"));
-        }
-        if outbox.definition.message_prefix.is_some() {
-            return Ok(Some("it carries tableless messages"));
-        }
-        if record.delivered == 0 {
-            return Ok(None);
-        }
-        for table in &outbox.tables {
-            if self.sql.value(&format!("SELECT EXISTS (SELECT FROM {})", table.table.qualified), &[]).await? {
-                return Ok(None);
-            }
-        }
-        Ok(Some("the table is empty, so its rows may be deleted as soon as they are inserted"))
-    }
-
-    /// `None` unless the slot can be read to its end, and is needed anyway or has messages that the table lacks.
-    pub(super) async fn position_worth_keeping(
-        &self,
-        outbox: &Outbox,
-        slot: &Slot,
-        record: Option<&Record>,
-        mut is_needed: bool,
-    ) -> Result<Option<Lsn>> {
-        let read = async {
-            let from = Checkpoint { lsn: self.position(slot, record).await?, count: 0 };
-            let mut messages = Backlog::of_idle_slot(self.server, self.slot, outbox, from).await?.read().await?;
-            messages.find_rowless(self.sql, outbox, |_| is_needed = true).await?;
-            Ok(from.lsn)
-        };
-        match read.await {
-            Ok(position) => Ok(is_needed.then_some(position)),
-            Err(Failure::Operator(_) | Failure::Unmappable(_)) => Ok(None),
-            Err(failure) => Err(failure),
-        }
     }
 
     /// `definition` is for a slot that no relay has read.

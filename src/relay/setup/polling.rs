@@ -1,6 +1,6 @@
 //! Sets a relay up for `--source poll`, for the first time or in place of a slot.
 
-use super::Setup;
+use super::{Setup, operations::Contents};
 use crate::{
     outbox::{
         definition::Source,
@@ -150,8 +150,8 @@ impl Setup<'_> {
     /// here, as through a pooler, the operator's word has to do.
     async fn check_slot_can_go(&self, outbox: &Outbox, record: &Record) -> Result<()> {
         let Some(slot) = Slot::find(self.sql, self.slot).await? else { return Ok(()) };
-        match self.position_worth_keeping(outbox, &slot, Some(record), false).await {
-            Ok(Some(_)) => Err(Failure::operator(
+        match self.read_contents(outbox, &slot, Some(record), drop).await {
+            Ok(Contents { has_rowless: true, fault: None }) => Err(Failure::operator(
                 "messages wait in the slot whose rows have been deleted, and polling would never find them",
                 "first run the relay once without --source poll, with --exit-when-drained",
             )),
@@ -161,7 +161,7 @@ impl Setup<'_> {
                     "start once with --source poll on a direct connection, as a role that has REPLICATION",
                 ))
             }
-            Ok(None) | Err(Failure::Pooler(_) | Failure::Denied(_)) => Ok(()),
+            Ok(_) | Err(Failure::Pooler(_) | Failure::Denied(_)) => Ok(()),
             Err(failure) => Err(failure),
         }
     }
