@@ -1,7 +1,7 @@
 //! Decides whether a first start can tell which of a table's rows were already sent.
 //!
 //! It can if there is nothing to misread: no column that the relay does not know, no status but the standard ones,
-//! and a status that agrees with `published_at`.
+//! and no `published_at` without a status that agrees with it.
 
 use std::collections::BTreeMap;
 
@@ -33,6 +33,12 @@ struct Census {
     tallies: Vec<(Column, Tally)>,
 }
 
+impl Census {
+    fn has_values_in(&self, name: &str) -> bool {
+        self.tallies.iter().any(|(column, tally)| column.name == name && tally.keys().any(Option::is_some))
+    }
+}
+
 /// Why the table's marks are unclear, with the flags for each choice. `None` if they are clear, or it has no rows.
 pub async fn doubt(sql: &Sql, outbox: &OutboxTable) -> Result<Option<Failure>> {
     let census = count(sql, outbox).await?;
@@ -51,6 +57,9 @@ pub async fn doubt(sql: &Sql, outbox: &OutboxTable) -> Result<Option<Failure>> {
         outbox.mapping.roles.get(&Role::PublishedAt).filter(|time| outbox.table.details(&time.name).is_set_at_insert)
     {
         reasons.push(format!("{} has a default or is NOT NULL, so it may not be a mark", time.name));
+    }
+    if let Some(time) = outbox.marks.lone_time.as_ref().filter(|time| census.has_values_in(time)) {
+        reasons.push(format!("{time} has no status beside it, and the application may fill it itself"));
     }
     if census.rows == 0 || reasons.is_empty() {
         return Ok(None);

@@ -4,7 +4,7 @@
 
 use super::{identifier, literal, table::Table};
 use crate::outbox::{
-    definition::Definition,
+    definition::{Definition, Source, spell_flag},
     failure::{Failure, Result},
     mapping::{self, Mapping},
     mark::Mark,
@@ -27,6 +27,9 @@ pub struct Marks {
     pub is_lone: bool,
     /// Whether such a column counts. The first start on the table decides that.
     pub is_trusted: bool,
+    /// That column, if it is a time. It never counts, because an application may fill it as it inserts a row, and
+    /// nothing in the table tells that from a relay's mark.
+    pub lone_time: Option<String>,
     /// The columns that the relay does not know, any of which may be the real mark.
     pub unknown_columns: Vec<Column>,
 }
@@ -49,6 +52,7 @@ impl Marks {
             columns: Vec::new(),
             is_lone: false,
             is_trusted: unknown_columns.is_empty(),
+            lone_time: None,
             unknown_columns,
         };
         if definition.sent_when.is_empty() {
@@ -58,6 +62,13 @@ impl Marks {
             let sent: Vec<Test> = sent.collect::<Result<_>>()?;
             marks.sent = sent.iter().map(Test::condition).collect();
             marks.write_with(&sent);
+        }
+        if let Some(time) = marks.lone_time.as_ref().filter(|_| definition.source == Source::Poll) {
+            let (name, flag) = (&table.qualified, spell_flag("--sent-when", time));
+            marks.assignments = Err(Failure::operator(
+                format!("a row that is inserted into {name} with {time} already set would never be polled"),
+                format!("if only a relay sets that column, pass {flag}; otherwise name another mark with --sent-when"),
+            ));
         }
         Ok(marks)
     }
@@ -77,6 +88,9 @@ impl Marks {
         }
         let tests: Vec<Test> = with_status("published").into_iter().chain(time).collect();
         self.is_lone = tests.len() == 1;
+        if let [Test { column, value: None }] = tests[..] {
+            self.lone_time = Some(column.name.clone());
+        }
         if !tests.is_empty() {
             self.sent.push(tests.iter().map(Test::condition).collect::<Vec<_>>().join(" AND "));
         }
@@ -96,7 +110,8 @@ impl Marks {
     }
 
     pub fn is_sent(&self) -> String {
-        if self.is_lone && !self.is_trusted { any(&[]) } else { self.is_marked() }
+        let is_in_doubt = self.lone_time.is_some() || (self.is_lone && !self.is_trusted);
+        if is_in_doubt { any(&[]) } else { self.is_marked() }
     }
 
     /// As [`Self::is_sent`], whether or not the marks are trusted.
@@ -115,7 +130,10 @@ impl Marks {
             let name = &table.qualified;
             return Err(Failure::operator(
                 format!("{name} has no column that marks a row as sent"),
-                format!("ALTER TABLE {name} ADD published_at timestamptz; or name its own mark with --sent-when"),
+                format!(
+                    "ALTER TABLE {name} ADD published_at timestamptz; then pass --sent-when published_at. \
+                     Or name the table's own mark with --sent-when"
+                ),
             ));
         }
         Ok(assignments.join(", "))

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::{
-    audit::{Audit, Part, Scope},
+    audit::{Audit, Scope},
     continuity, first_start, literal,
     outbox::Outbox,
     outbox_table::OutboxTable,
@@ -55,14 +55,12 @@ pub async fn run(server: &Server, sql: &Sql, record: &mut Record, definition: &D
     let confirmed = Slot::find(sql, &record.slot).await?.and_then(|slot| slot.confirmed).unwrap_or_default();
     record.resume.lsn = record.resume.lsn.max(confirmed.min(ceiling));
     let record = &*record;
-    let Some(table) = table_of_horizon(sql, record, definition, &known).await? else {
+    let Some(mut table) = table_of_horizon(sql, record, definition, &known).await? else {
         return sql.patiently("BEGIN", move_state(sql, record, &known)).await;
     };
 
-    let are_marks_clear = !table.marks.is_lone || first_start::doubt(sql, &table).await?.is_none();
-    let is_sent = if are_marks_clear { table.marks.is_marked() } else { "false".into() };
-    let scope = Scope { parts: vec![Part { is_sent, ..Part::new(&table, table.in_shard()) }], ..Scope::default() };
-    Audit::run(server, sql, scope, async |audit| {
+    table.marks.is_trusted = !table.marks.is_lone || first_start::doubt(sql, &table).await?.is_none();
+    Audit::run(server, sql, Scope::of(&[&table]), async |audit| {
         audit.release_snapshot();
         let upgraded = async {
             write_receipts(audit, record, &horizon).await?;
