@@ -2,7 +2,7 @@
 
 use super::{
     audit::{Part, order_by},
-    batches::TIME_LIMIT,
+    batches::{self, TIME_LIMIT},
     literal,
     name::{SlotName, quote},
     outbox_table::OutboxTable,
@@ -34,19 +34,21 @@ fn is_unmarked(table: &OutboxTable) -> String {
     format!("NOT {}", table.marks.is_marked())
 }
 
+fn is_unsent(table: &OutboxTable) -> String {
+    format!("{} AND NOT {} AND {}", is_unmarked(table), table.marks.is_failed(), table.in_shard())
+}
+
 /// The condition for the rows that are the poller's to send. A row without an id could never be marked.
 pub fn condition(slot: &SlotName, table: &OutboxTable) -> String {
     let (slot, name, id) = (literal(slot), literal(table.name()), table.id_text());
     // Through an array, so that the ids are hashed whatever the statistics say. A join could be quadratic.
     format!(
-        "{} AND NOT {} AND {} AND {id} <> '' AND {id} NOT IN (SELECT unnest(ARRAY(
+        "{} AND {id} <> '' AND {id} NOT IN (SELECT unnest(ARRAY(
              SELECT coalesce(h.row_id, h.id) FROM outbox_cdc.held_messages h
              WHERE h.slot = {slot} AND h.closed_at IS NULL AND h.table_name = {name}
              UNION ALL
              SELECT unnest(u.ids) FROM outbox_cdc.unmarked u WHERE u.slot = {slot} AND u.table_name = {name})))",
-        is_unmarked(table),
-        table.marks.is_failed(),
-        table.in_shard(),
+        is_unsent(table),
     )
 }
 
@@ -96,6 +98,34 @@ pub async fn count(sql: &Sql, slot: &SlotName, table: &OutboxTable, limit: u64) 
     );
     let row = sql.within(TIME_LIMIT, BEGIN, sql.row(&query, &[])).await?;
     Ok((row.try_get::<_, i64>(0)? as u64, row.try_get(1)?))
+}
+
+/// Names a row that waits and is never polled, because it has no id.
+pub async fn find_row_without_id(sql: &Sql, tables: &[&OutboxTable]) -> Result<Option<Failure>> {
+    let blocks = batches::blocks(sql, tables.iter().map(|table| table.table.oid).collect()).await?;
+    for (table, blocks) in tables.iter().zip(blocks) {
+        let (id, is_empty) = (table.required(Role::Id)?, table.equals(Role::Id, "''::text")?);
+        let query = format!(
+            "SELECT t.tableoid::regclass::text, t.ctid::text FROM {} t
+             WHERE {} AND ({id} IS NULL OR {is_empty}) AND {} = ''",
+            table.table.qualified,
+            is_unsent(table),
+            table.id_text(),
+        );
+        let find = async |range: &str| sql.optional_row(&format!("{query} AND {range} LIMIT 1"), &[]).await;
+        let found = match batches::over_blocks(sql, "BEGIN", blocks, find).await {
+            Err(_) if table.is_matched && !table.exists(sql).await? => continue,
+            found => found?,
+        };
+        if let Some(row) = found.into_iter().flatten().next() {
+            let (leaf, place): (&str, &str) = (row.try_get(0)?, row.try_get(1)?);
+            return Ok(Some(Failure::operator(
+                format!("the row of {leaf} with ctid = '{place}' cannot be sent, because its id is NULL or empty"),
+                "give it an id, or else delete it or mark it as sent. The other rows do not wait for it",
+            )));
+        }
+    }
+    Ok(None)
 }
 
 /// The statement that makes an index of the unsent rows, unless the table has one.

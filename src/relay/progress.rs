@@ -64,6 +64,7 @@ pub enum Trouble {
     AbsentStandby,
     CountsAsStandby,
     LockedRows,
+    RowWithoutId,
     WaitingTable,
     Slowdown,
 }

@@ -10,14 +10,24 @@ use tokio::sync::mpsc;
 
 use super::ChangedLeaves;
 use crate::{
-    outbox::failure::Result,
+    outbox::{
+        definition::Source,
+        failure::{Failure, Result},
+    },
     postgres::{
         RESET,
         audit::{self, Audit, Part, Scope, State},
-        pending,
+        pending, poll,
         prune::{self, Plan},
         sql::Sql,
-        state::{self, held::Held, receipts, record::Record, tables, unmarked::Marker},
+        state::{
+            self,
+            held::Held,
+            receipts,
+            record::{Blocker, Record},
+            tables,
+            unmarked::Marker,
+        },
         sweep,
     },
     relay::{progress::Trouble, session::Round},
@@ -31,6 +41,7 @@ const REST: u32 = 10;
 enum Chore {
     CountHeld,
     MarkLockedRows,
+    FindRowWithoutId,
     Prune,
     Sweep,
     Tidy,
@@ -44,6 +55,7 @@ impl Chore {
         let age = round.options.retention.map_or(Duration::MAX, |retention| retention.age);
         match self {
             Self::CountHeld | Self::MarkLockedRows => (seconds(0), seconds(1)),
+            Self::FindRowWithoutId => (seconds(0), seconds(5)),
             Self::Prune => (seconds(1), age.clamp(seconds(1), seconds(60))),
             Self::Sweep => (seconds(2), seconds(5)),
             Self::Tidy => (seconds(5), seconds(3600)),
@@ -85,13 +97,14 @@ impl<'a> Housekeeping<'a> {
         if let Err(failure) = self.do_chore(&sql, Chore::Sweep).await {
             tracing::warn!("cannot remove old receipts: {failure}");
         }
-        Ok(())
+        self.row_without_id(&sql).await?.map_or(Ok(()), Err)
     }
 
     pub async fn run(&mut self) -> Infallible {
         let chores = [
             Chore::CountHeld,
             Chore::MarkLockedRows,
+            Chore::FindRowWithoutId,
             Chore::Prune,
             Chore::Sweep,
             Chore::Tidy,
@@ -152,6 +165,9 @@ impl<'a> Housekeeping<'a> {
                 progress.report(Trouble::LockedRows, marker.retry_all().await?);
             }
             Chore::MarkLockedRows => {}
+            Chore::FindRowWithoutId => {
+                progress.report(Trouble::RowWithoutId, self.row_without_id(sql).await?.as_ref().map(Blocker::from));
+            }
             Chore::Prune => self.prune(sql).await?,
             Chore::Sweep => sweep::run(sql, slot, &outbox.all(), false).await?,
             Chore::Tidy => {
@@ -161,6 +177,14 @@ impl<'a> Housekeeping<'a> {
             Chore::ForgetDroppedTables => receipts::forget_dropped_tables(sql).await?,
         }
         Ok(())
+    }
+
+    /// From the WAL such a row comes as a message, and is refused as one.
+    async fn row_without_id(&self, sql: &Sql) -> Result<Option<Failure>> {
+        match self.round.options.source {
+            Source::Wal => Ok(None),
+            Source::Poll => poll::find_row_without_id(sql, &self.round.outbox.all()).await,
+        }
     }
 
     async fn prune(&mut self, sql: &Sql) -> Result<()> {
