@@ -162,7 +162,7 @@ async fn set_up(
             if !lease.take(&target.sql).await? {
                 return Err(Failure::operator("a relay is running under this name", "restart it with --source poll"));
             }
-            let record = setup.open_for_polling(outbox, start).await;
+            let record = setup.open_for_polling(outbox, start, Intent::Operator).await;
             lease.release(&target.sql).await?;
             record?
         }

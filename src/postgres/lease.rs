@@ -61,6 +61,11 @@ impl Lease {
     }
 }
 
+/// Takes the lease from whoever has it.
+pub async fn revoke(sql: &Sql, slot: &SlotName) -> Result<()> {
+    sql.execute("DELETE FROM outbox_cdc.leases WHERE slot = $1", &[&&**slot]).await.map(drop)
+}
+
 /// Whether a relay polls under this name now.
 pub async fn is_taken(sql: &Sql, slot: &SlotName) -> Result<bool> {
     if !matches!(state::access(sql).await?, Access::Version(2..)) {

@@ -141,7 +141,7 @@ async fn open(options: &Options, server: &Server, link: &mut Link<'_>) -> Result
     let setup = Setup { server, sql: &sql, slot: &options.slot, failover: options.failover };
     let (record, first_list) = match &mut replication {
         Some(replication) => setup.open(replication, &mut outbox, options.start, Intent::Relay).await?,
-        None => (setup.open_for_polling(&mut outbox, options.start).await?, None),
+        None => (setup.open_for_polling(&mut outbox, options.start, Intent::Relay).await?, None),
     };
     Ok((outbox, Opened { sql, record, replication, first_list }))
 }

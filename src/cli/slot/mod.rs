@@ -28,7 +28,7 @@ pub enum Command {
     Advance(advance::Args),
     /// Repair the publication and the slot, and have the relay send what was missed from the table
     Reset(reset::Args),
-    /// Decommission the slot
+    /// Decommission the slot, or the name of a relay that polls
     Drop(drop::Args),
 }
 
@@ -100,7 +100,7 @@ impl Affected {
     /// Empty, or lines that each end with a newline.
     fn listing(&self) -> String {
         match self.count - self.first.len() as u64 {
-            _ if self.count == 0 => String::new(),
+            _ if self.first.is_empty() => String::new(),
             0 => format!("{}\n", list(&self.first)),
             more => format!("{}\nand {more} more\n", list(&self.first)),
         }

@@ -117,7 +117,7 @@ impl Setup<'_> {
         self.prepare(outbox, start).await?;
         let mut first_list = None;
         let record = match (self.claim(outbox).await?, &found) {
-            (Some(record), _) if record.definition.source == Source::Poll => {
+            (Some(record), _) if record.definition.source == Source::Poll && record.phase != Phase::Dropped => {
                 tracing::info!("moving from polling to the WAL");
                 self.recreate(replication, outbox, Some(record), Start::Missed).await?
             }

@@ -201,13 +201,15 @@ impl Setup<'_> {
         // In this order, a crash in between leaves a lost slot, which a relay reports, and never a new one.
         record.save(self.sql).await?;
         slot::drop(self.server, self.sql, self.slot).await?;
+        self.sql.patiently("BEGIN", self.record_drop(&mut record, plan)).await
+    }
+
+    /// Call it within a transaction.
+    pub(super) async fn record_drop(&self, record: &mut Record, plan: &Value) -> Result<()> {
         record.phase = Phase::Dropped;
-        let recorded = async {
-            record.save(self.sql).await?;
-            row_lists::clear(self.sql, self.slot).await?;
-            actions::record(self.sql, self.slot, "slot drop", plan).await
-        };
-        self.sql.patiently("BEGIN", recorded).await.map(drop)
+        record.save(self.sql).await?;
+        row_lists::clear(self.sql, self.slot).await?;
+        actions::record(self.sql, self.slot, "slot drop", plan).await.map(drop)
     }
 
     /// Moves a slot that release 0.1.0 left to receipts, for a command that needs them.

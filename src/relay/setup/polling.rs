@@ -1,6 +1,8 @@
 //! Sets a relay up for `--source poll`, for the first time or in place of a slot.
 
-use super::{Setup, operations::Contents};
+use serde_json::Value;
+
+use super::{Intent, Setup, operations::Contents};
 use crate::{
     outbox::{
         definition::Source,
@@ -9,6 +11,7 @@ use crate::{
     },
     postgres::{
         audit::{Audit, Pending, Scope, State},
+        continuity,
         coverage::Coverage,
         first_start, lease,
         outbox::Outbox,
@@ -26,9 +29,12 @@ use crate::{
 };
 
 impl Setup<'_> {
-    pub async fn open_for_polling(&self, outbox: &mut Outbox, start: Option<Start>) -> Result<Record> {
+    pub async fn open_for_polling(&self, outbox: &mut Outbox, start: Option<Start>, intent: Intent) -> Result<Record> {
         self.prepare(outbox, start).await?;
         let earlier = self.claim(outbox).await?;
+        if intent == Intent::Relay && earlier.as_ref().is_some_and(|record| record.phase == Phase::Dropped) {
+            return Err(continuity::decommissioned(self.slot));
+        }
         self.check_is_only_poller(outbox).await?;
         if earlier.is_none() {
             self.check_name_is_free().await?;
@@ -51,6 +57,20 @@ impl Setup<'_> {
         Marker { sql: self.sql, slot: self.slot, outbox, is_owned: record.is_owned() }.retry_all().await?;
         self.drop_unused_slot().await?;
         Ok(record)
+    }
+
+    /// Needs no lock, and so works through a pooler. The active relay loses its lease, and then finds the name dropped.
+    pub async fn decommission_poller(&self, plan: &Value) -> Result<()> {
+        let dropped = async {
+            let claimed = Record::claim(self.sql, self.slot).await?;
+            let Some(mut record) = claimed.filter(|record| record.definition.source == Source::Poll) else {
+                return Err(Failure::operator(format!("{} is no longer polled", self.slot), "run the command again"));
+            };
+            self.record_drop(&mut record, plan).await?;
+            lease::revoke(self.sql, self.slot).await
+        };
+        self.sql.patiently("BEGIN", dropped).await?;
+        self.drop_unused_slot().await
     }
 
     /// Two pollers share one mark, so each would keep rows from the other.

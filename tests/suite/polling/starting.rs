@@ -26,7 +26,8 @@ fn a_table_with_no_mark_is_refused_with_the_statement_that_adds_one() {
     let said = scene.spawn(&POLL).fails(&["no column that marks a row as sent"]);
     assert!(scene.pg.holds("to_regclass('outbox_cdc.slots') IS NULL"));
     scene.pg.run(statement(&said, "ALTER TABLE"));
-    scene.drain(&POLL);
+    assert_mentions(&said, &["--sent-when published_at"]);
+    scene.drain(&polling(&["--sent-when", "published_at"]));
     scene.drain(&POLL);
     scene.expect_once(1..=3);
 }
@@ -62,8 +63,7 @@ fn the_slot_commands_and_tableless_messages_are_refused_under_polling() {
     let scene = modest_scene();
     scene.spawn(&polling(&["--message-prefix", "outbox"])).fails(&["polling cannot deliver them"]);
     scene.drain(&POLL);
-    let commands: [&[&str]; 4] =
-        [&["peek"], &["advance", "--to", "0/1", "--yes"], &["reset", "--yes"], &["drop", "--yes"]];
+    let commands: [&[&str]; 3] = [&["peek"], &["advance", "--to", "0/1", "--yes"], &["reset", "--yes"]];
     for command in commands {
         scene.spawn(&[&["slot"], command].concat()).fails(&["--source poll, which has no replication slot"]);
     }
@@ -86,4 +86,45 @@ fn a_poller_leaves_alone_a_slot_that_it_never_read() {
     scene.create_slot_by_hand();
     scene.spawn(&POLL).fails(&["no relay has read"]);
     assert!(scene.pg.holds("EXISTS (SELECT FROM pg_replication_slots)"));
+}
+
+#[test]
+fn a_row_without_an_id_is_named_until_it_has_one_and_the_others_go_on() {
+    let scene = modest_scene();
+    scene.pg.run(
+        "ALTER TABLE outbox_messages DROP CONSTRAINT outbox_messages_pkey, ALTER outbox_id DROP NOT NULL,
+                                     ALTER outbox_id TYPE text",
+    );
+    for (number, missing) in [(1, "NULL"), (3, "''")] {
+        scene.insert_with(number..=number, &[("outbox_id", missing)]);
+        scene.insert(number + 1..=number + 1);
+        let place = scene.pg.value("SELECT ctid FROM outbox_messages WHERE concat(outbox_id) = ''");
+        scene.spawn(&polling(&["--exit-when-drained"])).fails(&["id is NULL or empty", &place]);
+        scene.expect_once([number + 1]);
+
+        let relay = scene.relay(&POLL);
+        wait_for("status to name the row", || scene.run(&["status"]).contains(&place));
+        scene.pg.run(&format!("UPDATE outbox_messages SET outbox_id = '{}' WHERE ctid = '{place}'", id(number)));
+        scene.expect_once([number]);
+        wait_for("status to say so", || scene.status()["blocker"].is_null());
+        relay.stop();
+    }
+}
+
+#[test]
+fn drop_removes_a_polled_name_through_a_pooler_and_its_relays_do_not_bring_it_back() {
+    let (scene, _pooler) = pooled_scene();
+    let relays = [scene.relay(&POLL), scene.spawn(&POLL)];
+    scene.insert_unroutable(1..=3);
+    scene.spawn(&["slot", "drop"]).fails(&["3 messages", "--yes"]);
+    scene.run(&["slot", "drop", "--yes"]);
+    for relay in relays {
+        relay.fails(&["decommissioned", "outbox-cdc init"]);
+    }
+    assert_mentions(&scene.run(&["slot", "drop"]), &["dropped already"]);
+
+    scene.bind_the_rest();
+    scene.run(&["init"]);
+    scene.drain(&POLL);
+    scene.expect_once(1..=3);
 }

@@ -74,10 +74,10 @@ fn a_slot_with_messages_whose_rows_are_gone_is_not_given_up_for_polling() {
 #[test]
 fn a_mark_that_the_wal_relay_distrusted_is_not_trusted_by_switching_to_polling() {
     let scene = Scene::new();
-    scene.pg.run("ALTER TABLE outbox_messages DROP status, ADD processed boolean");
-    scene.insert_with(1..=1, &[("published_at", "now()")]);
+    scene.pg.run("ALTER TABLE outbox_messages DROP published_at, ADD processed boolean");
+    scene.insert_with(1..=1, &[("status", "'published'")]);
     scene.drain(&["--start-from", "table"]);
-    scene.insert_with(2..=2, &[("published_at", "now()")]);
+    scene.insert_with(2..=2, &[("status", "'published'")]);
     scene.spawn(&POLL).fails(&["--sent-when"]);
     scene.drain(&polling(&["--sent-when", "processed=true"]));
     scene.expect_once(1..=2);
@@ -136,4 +136,16 @@ fn a_modest_role_switches_to_polling_through_a_pooler_and_is_told_to_drop_the_sl
     relay.wait_for_log("SELECT pg_drop_replication_slot('orders_outbox')");
     wait_until_marked(&scene);
     scene.expect_once(1..=3);
+}
+
+#[test]
+fn a_polled_name_that_was_dropped_is_free_for_another_and_no_wal_relay_revives_it() {
+    let scene = Scene::new();
+    scene.drain(&POLL);
+    scene.run(&["slot", "drop", "--yes"]);
+    scene.spawn(&["--exit-when-drained"]).fails(&["decommissioned"]);
+    scene.insert(1..=1);
+    scene.drain(&["--slot", "successor"]);
+    scene.expect_once([1]);
+    assert_eq!(scene.prune(&["--slot", "successor"]), [0; 0]);
 }
