@@ -46,13 +46,12 @@ fn a_return_among_many_in_flight_is_pinned_on_the_right_message() {
     scene.queue.bind(&scene.exchange, "bad");
     scene.wait_until_confirmed();
     // Only the refused message's own aggregate has to wait for it, and nothing that passed it comes again.
-    let mut arrived = Vec::new();
-    wait_for("it and those behind it", || {
-        arrived = scene.arrived();
-        arrived.len() >= 400
-    });
-    arrived.retain(|number| *number != 200);
-    assert_eq!(arrived, (1..=400).filter(|number| *number != 200).collect::<Vec<_>>());
+    // The last row shows that the queue has been read to its end.
+    scene.insert_with(401..=401, &[("aggregate_id", "'good'")]);
+    wait_for("it and those behind it", || scene.arrived().contains(&401));
+    let (refused, others): (Vec<u64>, Vec<u64>) = scene.arrived().into_iter().partition(|number| *number == 200);
+    assert_eq!(refused, [200]);
+    assert_eq!(others, (1..=401).filter(|number| *number != 200).collect::<Vec<_>>());
 }
 
 #[test]

@@ -98,3 +98,19 @@ fn a_partition_that_cannot_be_locked_does_not_block_writers() {
     scene.insert(6..=6);
     prune.fails(&["y2018", "run this again"]);
 }
+
+#[test]
+fn a_row_that_another_slot_skipped_is_not_pruned() {
+    let scene = Scene::new();
+    scene.insert(1..=2);
+    scene.drain(&[]);
+    scene.run(&["init", "--slot", "second", "--start-from", "now"]);
+    assert_eq!(scene.prune(&[]), [1, 2], "one slot has delivered them, and the other has not");
+    scene.run(&["slot", "drop", "--slot", "second", "--yes"]);
+
+    scene.insert(3..=4);
+    scene.run(&["init", "--slot", "poller", "--source", "poll", "--start-from", "now"]);
+    scene.run(&["slot", "drop", "--slot", "poller", "--yes"]);
+    assert!(scene.pg.holds("(SELECT bool_and(status = 'published') FROM outbox_messages)"));
+    assert_eq!(scene.prune(&[]), [3, 4], "their marks stand only for the poller's skip");
+}
