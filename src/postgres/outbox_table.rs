@@ -5,7 +5,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use super::{
-    batches::{self, Batches},
+    batches::{self, Batches, LEAVES},
     identifier,
     marks::Marks,
     sql::Sql,
@@ -225,6 +225,13 @@ pub async fn check_readable(sql: &Sql, tables: &[&OutboxTable], user: &str) -> R
         outbox.check_readable(sql, user).await?;
     }
     Ok(())
+}
+
+/// Fails if a reader of one of the tables would wait for a lock until the session's `lock_timeout`.
+pub async fn check_unlocked(sql: &Sql, tables: &[&OutboxTable]) -> Result<()> {
+    let oids: Vec<u32> = tables.iter().map(|outbox| outbox.table.oid).collect();
+    // Measuring a relation takes a reader's lock on it for a moment.
+    sql.execute(&format!("{LEAVES} SELECT count(pg_relation_size(oid)) FROM leaves"), &[&oids]).await.map(drop)
 }
 
 /// Counts the rows that meet each table's condition, in short statements that write nothing.

@@ -98,6 +98,7 @@ async fn examine_tables(
     }
     let permitted = async {
         outbox_table::check_readable(sql, &tables, &target.server.settings.user).await?;
+        outbox_table::check_unlocked(sql, &tables).await?;
         for table in &tables {
             preflight::check_table(options, sql, table).await?;
         }
