@@ -254,6 +254,20 @@ fn rows_that_were_in_doubt_are_spared_and_a_reset_sends_them() {
 }
 
 #[test]
+fn a_lone_published_at_counts_in_an_upgrade_only_if_it_is_named() {
+    for (flags, state) in [(&[][..], "skipped"), (&["--sent-when", "published_at"], "marked_sent")] {
+        let scene = Scene::new();
+        scene.pg.run("ALTER TABLE outbox_messages DROP status");
+        scene.insert_with(1..=2, &[("published_at", "now()")]);
+        Old(&scene).run(&["init", "--start-from", "now"]);
+        scene.insert(3..=3);
+        Old(&scene).prove("orders_outbox", &[]);
+        scene.drain(flags);
+        assert_states(&scene, &[], &[("delivered", 1), (state, 2)]);
+    }
+}
+
+#[test]
 fn a_partition_that_was_attached_since_the_last_run_is_not_taken_for_delivered() {
     let scene = Scene::new();
     scene.pg.run("CREATE TABLE history (LIKE outbox_messages INCLUDING DEFAULTS)");
