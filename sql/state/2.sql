@@ -12,7 +12,7 @@ CREATE TABLE outbox_cdc.tables (
     carriers     text[]  NOT NULL,
     -- The files of its partitions, when the relay last looked for rows that did not pass through the slot.
     files        oid[]   NOT NULL,
-    -- Whether a lone status or published_at column is known to mean what it does in the standard table.
+    -- Whether a lone status column is known to mean what it does in the standard table.
     trusts_marks boolean NOT NULL,
     -- The last receipt that was compared with the table, and the table's count of deletions at that time.
     swept_seq    bigint  NOT NULL DEFAULT 0,
