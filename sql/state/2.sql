@@ -122,10 +122,13 @@ CREATE TABLE outbox_cdc.paused_types (
 
 -- Delivered rows that could not be marked as sent yet, because another session has them locked.
 CREATE TABLE outbox_cdc.unmarked (
-    seq        bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-    slot       text   NOT NULL,
-    table_name text   NOT NULL,
-    ids        text[] NOT NULL
+    seq        bigint    GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    slot       text      NOT NULL,
+    table_name text      NOT NULL,
+    ids        text[]    NOT NULL,
+    -- In the order of the ids. They tell each row from a later one with its id.
+    created    text[]    NOT NULL,
+    checksums  integer[] NOT NULL
 );
 
 -- Which process is active under --source poll, where a pooler may make a session's lock useless.

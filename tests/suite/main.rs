@@ -26,6 +26,7 @@ mod receipts;
 mod recipes;
 mod replay;
 mod reset;
+mod reused_ids;
 mod scheduled;
 mod shaping;
 mod shards;

@@ -69,9 +69,9 @@ impl Audit<'_> {
     /// Has the relay mark the rows as sent. `rows` is what follows FROM.
     pub async fn note_unmarked(&self, rows: &str, slot: &SlotName) -> Result<()> {
         let statement = format!(
-            "INSERT INTO outbox_cdc.unmarked (slot, table_name, ids)
-             SELECT $1, ({})[tbl], array_agg(id) FROM (SELECT *, row_number() OVER () n FROM {rows}) numbered
-             GROUP BY n / {IDS_PER_PAGE}, tbl",
+            "INSERT INTO outbox_cdc.unmarked (slot, table_name, ids, created, checksums)
+             SELECT $1, ({})[tbl], array_agg(id), array_agg(created::text), array_agg(checksum)
+             FROM (SELECT *, row_number() OVER () n FROM {rows}) numbered GROUP BY n / {IDS_PER_PAGE}, tbl",
             self.names()
         );
         self.sql.execute(&statement, &[&&**slot]).await.map(drop)

@@ -7,7 +7,10 @@ use crate::{
     outbox::{failure::Result, message::Message},
     postgres::{
         literal,
-        state::receipts::{self, Fate},
+        state::{
+            receipts::{self, Fate},
+            unmarked,
+        },
     },
 };
 
@@ -172,12 +175,7 @@ impl Held<'_> {
         let statement = format!(
             "WITH discarded AS (
                  UPDATE outbox_cdc.held_messages SET state = 'discarded', closed_at = now()
-                 WHERE seq = ANY($1) RETURNING slot, ordering_key, {ROW_COLUMNS}),
-             -- A poller would find the rows again unless it marks them.
-             noted AS (
-                 INSERT INTO outbox_cdc.unmarked (slot, table_name, ids)
-                 SELECT slot, table_name, array_agg(row_id) FROM discarded JOIN outbox_cdc.slots USING (slot)
-                 WHERE table_name IS NOT NULL AND definition->>'source' = 'poll' GROUP BY slot, table_name)
+                 WHERE seq = ANY($1) RETURNING slot, ordering_key, {ROW_COLUMNS})
              SELECT * FROM discarded"
         );
         let numbers = self.numbers(filter).await?;
@@ -188,6 +186,7 @@ impl Held<'_> {
                 row_keys.extend(row_key(&row)?);
             }
             receipts::write(self.sql, self.slot, row_keys.iter().map(|row| (row, Fate::Discarded))).await?;
+            unmarked::note_for_poller(self.sql, self.slot, &row_keys).await?;
             self.promote(keys).await?;
         }
         Ok(numbers.len() as u64)
