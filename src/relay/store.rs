@@ -170,9 +170,13 @@ impl<'a> Store<'a> {
         let Some(record) = &mut self.record else { return false };
         let now = self.settings.progress.snapshot();
         let blocker = now.blocker().cloned();
-        let mut is_news = record.blocker != blocker || record.holes != holes || now.store_down;
+        let mut is_news = record.blocker != blocker || now.store_down;
         record.blocker = blocker;
-        record.holes = holes;
+        // A backfill runs before the link has been told of the recorded holes.
+        if self.settings.position == Position::Wal && record.holes != holes {
+            record.holes = holes;
+            is_news = true;
+        }
         if let Some(length) = self.list_length.take_if(|length| length.borrow().is_final) {
             let done = record.delivered.wrapping_sub(self.delivered_before);
             record.phase = Phase::Backfill { total: length.borrow().rows, done };

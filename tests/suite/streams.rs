@@ -212,10 +212,9 @@ fn new_messages_survive_a_recreated_stream() {
     streamed.expect(11..=15);
 }
 
-#[test]
-fn a_batch_that_fails_while_a_later_one_is_stored_is_not_taken_for_a_duplicate() {
-    let streamed = Streamed::new();
-    let relay = streamed.relay(&[]);
+/// Leaves the row 2 in the stream, and the row 1 not.
+fn leave_a_hole(streamed: &Streamed, flags: &[&str]) {
+    let relay = streamed.relay(flags);
     streamed.proxy.swallow(&id(1));
     streamed.scene.insert(1..=1);
     wait_for("the batch to vanish", || streamed.proxy.has_swallowed());
@@ -223,8 +222,24 @@ fn a_batch_that_fails_while_a_later_one_is_stored_is_not_taken_for_a_duplicate()
     relay.wait_for_metric("in_flight_messages", |count| count == 1.0 && relay.metric("pending_messages") == 2.0);
     streamed.scene.pg.wait_until("(SELECT holes <> '[]' FROM outbox_cdc.slots)");
     relay.kill();
+}
+
+#[test]
+fn a_batch_that_fails_while_a_later_one_is_stored_is_not_taken_for_a_duplicate() {
+    let streamed = Streamed::new();
+    leave_a_hole(&streamed, &[]);
     streamed.drain();
     streamed.expect([2, 1, 2]);
+}
+
+#[test]
+fn a_failed_batch_is_remembered_through_the_backfill_of_a_new_table() {
+    let (streamed, tables) = (Streamed::new(), ["--table", "public.outbox_*"]);
+    leave_a_hole(&streamed, &tables);
+    streamed.scene.pg.run("CREATE TABLE outbox_new (LIKE outbox_messages INCLUDING ALL)");
+    streamed.scene.pg.run(&insert(3..=3).replace("outbox_messages", "outbox_new"));
+    streamed.scene.drain(&streamed.flags(&tables));
+    streamed.expect([2, 3, 1, 2]);
 }
 
 #[test]
