@@ -11,6 +11,7 @@ use super::{
     state::row_lists::Page,
 };
 use crate::outbox::{
+    definition::Source,
     failure::{Failure, Result},
     message::Message,
     role::Role,
@@ -45,11 +46,14 @@ impl<'a> Scan<'a> {
     }
 
     /// Takes some rows off the front of the page. Each message's `sequence` is its row's number. A row that is gone
-    /// gives no message, and rows that share an id may share a number.
+    /// gives no message, nor does a polled one that has been marked since. Rows that share an id may share a number.
     pub async fn next(&mut self, page: &mut Page) -> Result<Vec<Message>> {
         let mut batch = Batch { messages: Vec::new(), covered: page.ids.len() };
         if let Some(table) = self.outbox.table(&page.table) {
-            let query = Query::new(self.sql, table, self.replay.as_deref())?;
+            let mut query = Query::new(self.sql, table, self.replay.as_deref())?;
+            if self.outbox.definition.source == Source::Poll && self.replay.is_none() {
+                query.is_wanted = format!("NOT {} AND NOT {}", table.marks.is_marked(), table.marks.is_failed());
+            }
             match self.batches.run(self.sql, BEGIN, async |size| query.read(page, size.min(page.ids.len())).await).await
             {
                 Err(_) if table.is_matched && table.is_dropped(self.sql).await? => {}
@@ -78,6 +82,8 @@ struct Query<'a> {
     table: &'a OutboxTable,
     layout: Layout,
     replay: Option<&'a str>,
+    /// A condition on the table `t`.
+    is_wanted: String,
 }
 
 impl<'a> Query<'a> {
@@ -89,7 +95,13 @@ impl<'a> Query<'a> {
                 .any(|role| mapping.roles.get(role).is_some_and(|it| it.name == name))
         };
         let columns = table.table.columns.iter().filter(|column| mapping.reads(&column.name) || is_time(&column.name));
-        Ok(Self { sql, table, layout: Layout::new(mapping, columns.cloned().collect())?, replay })
+        Ok(Self {
+            sql,
+            table,
+            layout: Layout::new(mapping, columns.cloned().collect())?,
+            replay,
+            is_wanted: "true".into(),
+        })
     }
 
     /// Looks for each row where it was, and then by its id, which finds it after an update too.
@@ -137,12 +149,15 @@ impl<'a> Query<'a> {
             || "now()".into(),
             |time| format!("CASE WHEN isfinite({time}) THEN {time}::timestamptz ELSE now() END"),
         );
-        // The rows are sorted before their values are rendered, which may make them large.
+        // The rows are sorted before their values are rendered, which may make them large. The condition comes last,
+        // or the planner might read the whole index of unsent rows for each batch.
         let query = format!(
             "SELECT outbox_cdc_number, (date_part('epoch', {created}) * 1e6)::bigint,
                     (date_part('epoch', now()) * 1e6)::bigint, {}
-             FROM (SELECT l.n outbox_cdc_number, {} FROM {} t JOIN {join} ORDER BY l.n OFFSET 0) t",
+             FROM (SELECT l.n outbox_cdc_number, {} outbox_cdc_is_wanted, {}
+                   FROM {} t JOIN {join} ORDER BY l.n OFFSET 0) t WHERE outbox_cdc_is_wanted",
             values.collect::<Vec<_>>().join(", "),
+            self.is_wanted,
             names.join(", "),
             self.table.table.qualified,
         );

@@ -257,3 +257,21 @@ fn a_poll_reads_none_of_the_sent_rows() {
     let pages: u32 = plan.split("shared hit=").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
     assert!(pages < 50, "{plan}");
 }
+
+#[test]
+fn a_listed_row_that_is_marked_before_it_is_read_is_not_sent() {
+    let scene = modest_scene();
+    scene.insert_unroutable(1..=1);
+    scene.insert(2..=12_000);
+    let relay = scene.spawn(&polling(&["--max-in-flight", "50", "--exit-when-drained"]));
+    relay.wait_for_log("relaying");
+    scene.wait_until_stuck_on(&id(1));
+    scene.pg.run(&format!(
+        "UPDATE outbox_messages SET status = 'published', published_at = now() WHERE outbox_id > '{}'",
+        id(5_000)
+    ));
+    scene.run(&["held", "add", &id(1)]);
+    scene.run(&["held", "discard", &id(1), "--yes"]);
+    relay.succeeds();
+    assert_eq!(scene.arrived().into_iter().max(), Some(5_000));
+}
