@@ -75,16 +75,20 @@ impl<'a> Backlog<'a> {
 }
 
 impl Messages<'_> {
-    /// Hands over each message that has no row in the table, and so cannot be sent from there.
+    /// Hands over each message that has no row in the table, and so cannot be sent from there. If the slot cannot be
+    /// read to its end, those before the fault are still handed over.
     pub async fn find_rowless(&mut self, sql: &Sql, outbox: &Outbox, mut found: impl FnMut(Message)) -> Result<()> {
         let mut batches = Batches::new(1, 1_000, ROWLESS_BATCH);
-        let mut is_read = false;
-        while !is_read {
+        loop {
+            let mut ending = None;
             let (mut by_table, mut count, mut weight) = (BTreeMap::<_, Vec<Message>>::new(), 0, 0);
             while count < ROWLESS_BATCH && weight < 4 << 20 {
-                let Some(message) = self.next().await? else {
-                    is_read = true;
-                    break;
+                let message = match self.next().await {
+                    Ok(Some(message)) => message,
+                    last => {
+                        ending = Some(last.map(drop));
+                        break;
+                    }
                 };
                 count += 1;
                 weight += message.weight();
@@ -102,8 +106,10 @@ impl Messages<'_> {
                     }
                 }
             }
+            if let Some(ending) = ending {
+                return ending;
+            }
         }
-        Ok(())
     }
 
     /// Cancel-safe.

@@ -171,7 +171,7 @@ impl Setup<'_> {
     async fn check_slot_can_go(&self, outbox: &Outbox, record: &Record) -> Result<()> {
         let Some(slot) = Slot::find(self.sql, self.slot).await? else { return Ok(()) };
         match self.read_contents(outbox, &slot, Some(record), drop).await {
-            Ok(Contents { has_rowless: true, fault: None }) => Err(Failure::operator(
+            Ok(Contents { has_rowless: true, .. }) => Err(Failure::operator(
                 "messages wait in the slot whose rows have been deleted, and polling would never find them",
                 "first run the relay once without --source poll, with --exit-when-drained",
             )),

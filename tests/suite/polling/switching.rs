@@ -149,3 +149,19 @@ fn a_polled_name_that_was_dropped_is_free_for_another_and_no_wal_relay_revives_i
     scene.expect_once([1]);
     assert_eq!(scene.prune(&["--slot", "successor"]), [0; 0]);
 }
+
+#[test]
+fn a_slot_that_cannot_be_read_to_its_end_is_not_dropped_while_it_has_messages_without_a_row() {
+    let scene = Scene::new();
+    scene.drain(&[]);
+    scene.pg.run(&format!("{}; DELETE FROM outbox_messages", insert(1..=1)));
+    scene.pg.run(&format!(
+        "ALTER TABLE outbox_messages RENAME payload_json TO aside; {}; ALTER TABLE outbox_messages RENAME aside TO payload_json",
+        insert(2..=2).replace("payload_json", "aside")
+    ));
+    assert_eq!(scene.json(&["slot", "reset", "--dry-run"])["unrecoverable"]["count"], 1);
+    scene.spawn(&polling(&["--exit-when-drained"])).fails(&["whose rows have been deleted"]);
+    scene.spawn(&["--exit-when-drained"]).fails(&["has no column payload_json"]);
+    scene.drain(&POLL);
+    scene.expect_once(1..=2);
+}
