@@ -175,6 +175,10 @@ impl Outbox {
         self.tables.iter().collect()
     }
 
+    pub fn waiting_names(&self) -> Vec<&str> {
+        self.waiting.iter().map(|waiting| waiting.table.qualified.as_str()).collect()
+    }
+
     /// Whether the definition names other tables now, or one of them has another name.
     pub async fn has_changed(&self, sql: &Sql, known: &[KnownTable]) -> Result<bool> {
         let found = match find_tables(sql, &self.definition, known).await {

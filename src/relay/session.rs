@@ -206,13 +206,14 @@ impl<'a> Round<'a> {
 
     async fn deliver(&self, opened: Opened, link: &mut Link<'_>, cut_short: &mut CutShort) -> Result<Ending> {
         let Opened { mut sql, mut record, mut replication, first_list } = opened;
-        if self.options.source == Source::Poll {
-            return self.poll(sql, record, link).await;
-        }
         if first_list.is_some() || matches!(record.phase, Phase::Backfill { .. }) {
             replication = None;
             let Some(saved) = self.backfill(sql, record, first_list, link).await? else { return Ok(Ending::Stopped) };
             (sql, record) = saved;
+        }
+        Held { sql: &sql, slot: &record.slot }.resume_tables(&self.outbox.waiting_names()).await?;
+        if self.options.source == Source::Poll {
+            return self.poll(sql, record, link).await;
         }
         if self.options.rules.to_stream {
             let established = deduplication::establish(self, &sql, &mut record, link);

@@ -195,7 +195,13 @@ impl<'a> Store<'a> {
             Some(message) => held.is_requested(message).await?,
             None => false,
         };
-        Ok(Orders { may_confirm: self.may_confirm(sql).await?, hold_stuck, paused_types })
+        let waiting_tables = self.waiting_tables().into_iter().map(String::from).collect();
+        Ok(Orders { may_confirm: self.may_confirm(sql).await?, hold_stuck, paused_types, waiting_tables })
+    }
+
+    /// Those whose messages this pipeline sets aside.
+    fn waiting_tables(&self) -> Vec<&'a str> {
+        if self.settings.position == Position::Wal { self.settings.outbox.waiting_names() } else { Vec::new() }
     }
 
     async fn may_confirm(&self, sql: &Sql) -> Result<bool> {
@@ -218,7 +224,12 @@ impl<'a> Store<'a> {
             let held = self.held(sql);
             let stored = async {
                 self.check_owned(sql).await?;
-                held.store(&fresh, max_attempts, self.salt.as_deref()).await
+                held.store(&fresh, max_attempts, self.salt.as_deref()).await?;
+                let waiting = self.waiting_tables();
+                if fresh.iter().filter_map(|hold| hold.message.row.as_ref()).any(|row| waiting.contains(&&*row.table)) {
+                    held.pause_tables(&waiting).await?;
+                }
+                Ok(())
             };
             sql.atomically(&held.begin_durably(), stored).await?;
             self.settings.holds_stored.notify_one();

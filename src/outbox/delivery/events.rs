@@ -69,7 +69,7 @@ pub enum HoldReason {
     Refused(Refusal),
     /// An earlier message of its aggregate is held.
     Behind,
-    /// An operator has set its event type aside.
+    /// An operator has set its event type aside, or its table waits.
     Paused,
     /// Its row asks for it to be sent later.
     Scheduled,
@@ -138,6 +138,8 @@ pub struct Orders {
     /// The message that the check named is to be held.
     pub hold_stuck: bool,
     pub paused_types: HashSet<Text>,
+    /// Their older rows have yet to be sent.
+    pub waiting_tables: HashSet<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

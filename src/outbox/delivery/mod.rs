@@ -393,6 +393,7 @@ impl Delivery {
 
     fn follow(&mut self, orders: Orders) {
         self.window.paused_types = orders.paused_types;
+        self.window.waiting_tables = orders.waiting_tables;
         self.confirm(orders.may_confirm);
     }
 

@@ -57,6 +57,7 @@ pub struct Window {
     /// Tickets from this one on have yet to be looked up.
     looked_up: Ticket,
     pub paused_types: HashSet<Text>,
+    pub waiting_tables: HashSet<String>,
     /// Nothing else may be sent while the message in flight is.
     is_alone: bool,
     /// Some entry is `Refused`.
@@ -82,6 +83,7 @@ impl Window {
             has_held,
             looked_up: 0,
             paused_types: HashSet::new(),
+            waiting_tables: HashSet::new(),
             is_alone: false,
             is_halted: false,
             retry_at: None,
@@ -200,7 +202,8 @@ impl Window {
             let entry = &self.entries[(ticket - self.first) as usize];
             // An operator's retry of this very message outranks the pause of its type.
             let is_paused = entry.message.event_type.as_ref().is_some_and(|kind| self.paused_types.contains(kind))
-                && entry.retry.is_none_or(|retry| retry.revision == 0);
+                && entry.retry.is_none_or(|retry| retry.revision == 0)
+                || entry.message.row.as_ref().is_some_and(|row| self.waiting_tables.contains(&*row.table));
             let mut is_behind = false;
             if let Some(aggregate) = self.aggregates.get(entry.key) {
                 if aggregate.in_flight >= self.rules.aggregate_limit() {

@@ -174,6 +174,7 @@ pub fn orders(world: &mut World, keeps_position: bool, stuck: Option<&Message>) 
         may_confirm: !keeps_position || !world.plan.has(Trouble::CountsAsStandby, world.now),
         hold_stuck: held.is_some(),
         paused_types: world.plan.paused_types(world.now).map(Into::into).collect(),
+        ..Orders::default()
     }
 }
 

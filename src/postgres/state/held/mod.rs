@@ -12,6 +12,7 @@ mod due;
 mod envelope;
 mod parts;
 mod store;
+mod waiting;
 
 use tokio_postgres::Row;
 
