@@ -3,7 +3,7 @@
 //! `MIGRATIONS_SEED` replaces the fixed seeds. A seed fixes the steps, and not how the writers fall between them.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc, RwLock,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -75,8 +75,10 @@ struct Run {
     is_partitioned: bool,
     /// Makes names and partition bounds unique.
     serial: u32,
-    /// Rows that had no receipt when a relay was killed, and that the broker may have all the same.
-    in_doubt: BTreeSet<u64>,
+    /// Counts the relays. Each puts its number into a header.
+    relays: u32,
+    /// For each relay that was killed, the rows that had no receipt then.
+    unsaved: BTreeMap<String, BTreeSet<u64>>,
 }
 
 impl Drop for Run {
@@ -192,17 +194,30 @@ impl Run {
         self.write("outbox_messages");
     }
 
-    fn start(&mut self) {
-        self.relay = Some(self.scene.spawn(&[]));
+    fn spawn(&mut self, flags: &[&str]) -> Relay {
+        self.relays += 1;
+        self.scene.spawn(&[&["--header", &format!("sender=relay {}", self.relays)], flags].concat())
+    }
+
+    /// The rows that only a relay has sent which was killed before it could save their receipts.
+    fn in_doubt(&self) -> BTreeSet<u64> {
+        let (mut unsaved, mut saved) = (BTreeSet::new(), BTreeSet::new());
+        for message in self.scene.received() {
+            let of_sender = message.headers()["sender"].as_str().and_then(|sender| self.unsaved.get(sender));
+            match of_sender.is_some_and(|rows| rows.contains(&message.number())) {
+                true => unsaved.insert(message.number()),
+                false => saved.insert(message.number()),
+            };
+        }
+        &unsaved - &saved
     }
 
     fn kill(&mut self) {
         self.relay = None;
         let query =
             "SELECT n FROM ledger EXCEPT SELECT right(unnest(uuids)::text, 12)::bigint FROM outbox_cdc.receipts";
-        let without_receipt = self.numbers(query);
-        self.in_doubt.extend(without_receipt);
-        self.start();
+        self.unsaved.insert(format!("relay {}", self.relays), self.numbers(query));
+        self.relay = Some(self.spawn(&[]));
     }
 
     fn prune(&self) {
@@ -221,7 +236,7 @@ impl Run {
             relay.signal(process::Signal::TERM);
         }
         let mut outcomes = vec![(relay.exit_code(), relay.log())];
-        let mut last = self.scene.spawn(&["--exit-when-drained"]);
+        let mut last = self.spawn(&["--exit-when-drained"]);
         outcomes.push((last.exit_code(), last.log()));
         for (code, log) in &outcomes {
             let has_remedy = [LOST[0], "declarative partitioning"].iter().any(|remedy| log.contains(remedy));
@@ -243,19 +258,20 @@ impl Run {
         assert!(!is_drained || pending.is_empty(), "pending after a drain: {pending:?}");
         let named = &missed | &pending;
         assert_eq!(&lacking - &named, BTreeSet::new(), "the broker lacks rows that verify does not name");
-        assert_eq!(&(&named - &lacking) - &self.in_doubt, BTreeSet::new(), "verify names rows that the broker has");
+        // A relay that has read the slot to its end has sent again whatever a killed one left unsaved.
+        let in_doubt = if is_drained { BTreeSet::new() } else { self.in_doubt() };
+        assert_eq!(&(&named - &lacking) - &in_doubt, BTreeSet::new(), "verify names rows that the broker has");
         assert_eq!(code, i32::from(!missed.is_empty()));
     }
 
     fn check_reset(&mut self) {
         self.scene.run(&["slot", "reset", "--yes"]);
-        self.scene.drain(&[]);
+        self.spawn(&["--exit-when-drained"]).succeeds();
         let arrived = self.arrived();
         assert_eq!(&self.numbers("SELECT n FROM ledger WHERE NOT removed") - &arrived, BTreeSet::new(), "lost");
         assert_eq!(&arrived - &self.numbers("SELECT n FROM ledger"), BTreeSet::new(), "invented");
         let report = self.scene.json(&["verify"]);
         assert_eq!(report["counts"]["delivered"], report["rows"]);
-        self.in_doubt.clear();
     }
 }
 
@@ -278,7 +294,8 @@ fn run(seed: u64, is_partitioned: bool, published: &str) {
         relay: None,
         is_partitioned,
         serial: 0,
-        in_doubt: BTreeSet::new(),
+        relays: 0,
+        unsaved: BTreeMap::new(),
     };
     for _ in 0..2 {
         let (writers, client, random) = (writers.clone(), run.scene.pg.connect(), run.random.fork());
@@ -293,7 +310,9 @@ fn run(seed: u64, is_partitioned: bool, published: &str) {
     run.random.shuffle(&mut steps);
     for round in steps.chunks(steps.len().div_ceil(ROUNDS)) {
         println!("seed {seed}: {round:?}");
-        run.relay = Some(run.scene.relay(&[]));
+        let relay = run.spawn(&[]);
+        relay.wait_for_log("relaying");
+        run.relay = Some(relay);
         for step in round {
             run.take(*step);
         }
