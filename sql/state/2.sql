@@ -14,6 +14,8 @@ CREATE TABLE outbox_cdc.tables (
     files        oid[]   NOT NULL,
     -- Whether a lone status column is known to mean what it does in the standard table.
     trusts_marks boolean NOT NULL,
+    -- When a table that a pattern matches was first found complete. Its earlier rows may have other columns in the WAL.
+    complete_at  pg_lsn  NOT NULL DEFAULT '0/0',
     -- The last receipt that was compared with the table, and the table's count of deletions at that time.
     swept_seq    bigint  NOT NULL DEFAULT 0,
     deletions    text    NOT NULL DEFAULT '',

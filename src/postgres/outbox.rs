@@ -14,10 +14,13 @@ use super::{
     types::Types,
 };
 use crate::outbox::{
-    definition::Definition,
+    definition::{Definition, Source},
     failure::{Failure, Report, Result},
+    lsn::Lsn,
     mapping::SourceTable,
 };
+
+const WAL_POSITION: &str = "SELECT CASE WHEN pg_is_in_recovery() THEN '0/0' ELSE pg_current_wal_insert_lsn() END";
 
 #[derive(Clone, Debug)]
 pub struct Outbox {
@@ -115,7 +118,10 @@ impl Outbox {
         let by_oid: HashMap<u32, &KnownTable> = known.iter().map(|table| (table.relation, table)).collect();
         let known: HashMap<&str, &KnownTable> = known.iter().map(|table| (table.name.as_str(), table)).collect();
         let (mut tables, mut waiting) = (Vec::new(), Vec::new());
-        for table in Table::load(sql, &types, &found.keys().copied().collect()).await? {
+        let loaded = Table::load(sql, &types, &found.keys().copied().collect()).await?;
+        let needs_position = definition.source == Source::Wal && found.values().any(|table| table.is_matched);
+        let now = if needs_position { sql.value(WAL_POSITION, &[]).await? } else { Lsn(0) };
+        for table in loaded {
             let Some(Found { former_name, is_matched, is_tenant }) = found.get(&table.oid).cloned() else { continue };
             let name = former_name.unwrap_or_else(|| table.qualified.clone());
             let earlier = known.get(name.as_str());
@@ -130,6 +136,10 @@ impl Outbox {
                 Ok(mut outbox) => {
                     if let Some(earlier) = earlier.or(by_oid.get(&table.oid)) {
                         outbox.marks.is_trusted = earlier.trusts_marks;
+                    }
+                    if is_matched {
+                        // A position from another cluster may lie ahead.
+                        outbox.complete_at = by_oid.get(&table.oid).map_or(now, |known| known.complete_at.min(now));
                     }
                     tables.push(outbox);
                 }

@@ -14,6 +14,7 @@ use super::{
 use crate::outbox::{
     definition::Definition,
     failure::{Failure, Result},
+    lsn::Lsn,
     mapping::{Mapping, SourceTable},
     receipt::{CHECKSUM_BYTES, IdKind},
     role::{Kind, Role},
@@ -29,6 +30,8 @@ pub struct OutboxTable {
     pub row_filter: Option<String>,
     /// A pattern matched it, so it may come and go.
     pub is_matched: bool,
+    /// Rows that committed before this are sent from the table if the slot has them in a shape that is of no use.
+    pub complete_at: Lsn,
 }
 
 /// The first byte of the aggregate id's hash, as `Shard::owns` computes it. `None` if the type cannot be hashed.
@@ -60,7 +63,7 @@ impl OutboxTable {
             Ok::<_, Failure>((mapping, marks))
         };
         let (mapping, marks) = resolve().map_err(|failure| failure.during(&table.qualified))?;
-        let mut outbox = Self { table, mapping, marks, row_filter: None, is_matched };
+        let mut outbox = Self { table, mapping, marks, row_filter: None, is_matched, complete_at: Lsn(0) };
         if let Some(shard) = definition.shard {
             outbox.row_filter = Some(in_shard(&outbox.shard_bucket()?, shard));
         }

@@ -1,13 +1,15 @@
 //! Decides which of the outbox's tables, if any, a relation in the WAL is.
 //!
-//! The catalogs do not know a parent that a table has been detached from since. The stream does: before a partition's
-//! first change, pgoutput describes the parent and then the partition, and the change then names the parent.
+//! A table that is a partition of another published table arrives under that parent's name, as all its siblings do. The
+//! catalogs cannot say whose such a row was. The stream can, up to a point: before a partition's first change, pgoutput
+//! describes the parent and then the partition, and the change then names the parent.
 
 use std::collections::HashMap;
 
-use super::{coverage::Coverage, name::TableName, outbox::Outbox, server::Server, sql::Sql, table::Table};
+use super::{RESET, coverage::Coverage, name::TableName, outbox::Outbox, server::Server, sql::Sql, table::Table};
 use crate::outbox::{
-    failure::Result,
+    failure::{Failure, Report, Result},
+    lsn::Lsn,
     mapping::{Mapping, SourceTable},
     role::Column,
     row::Layout,
@@ -24,8 +26,8 @@ pub struct Relation {
 /// What the catalogs say about a relation that is none of the outbox's tables by its oid or its name.
 pub enum Kinship {
     Stranger,
-    /// A partition or a parent of the table with this oid.
-    Family(u32),
+    /// A partition of the table with this oid.
+    Partition(u32),
     /// A pattern matches it. Its rows are delivered, though the slot may know nothing else of it.
     Matched {
         source: SourceTable,
@@ -33,18 +35,32 @@ pub enum Kinship {
     },
 }
 
+/// `None` for rows that are passed over. A shape that cannot be mapped fails only when a row of it comes.
+type Reading = Option<Result<Layout>>;
+
+struct Described {
+    relation: Relation,
+    /// Its table's place in `outbox.tables`.
+    place: Option<usize>,
+    /// It is no part of an outbox, and no pattern matches it.
+    is_stranger: bool,
+    reading: Reading,
+    /// Stands in for `reading` in the transactions that committed before this position.
+    earlier: Option<(Lsn, Reading)>,
+}
+
 pub struct Relations<'a> {
     outbox: &'a Outbox,
     /// Places in `outbox.tables`.
     by_oid: HashMap<u32, usize>,
     by_name: HashMap<(String, String), usize>,
-    /// `None` for another table. A shape that cannot be mapped fails only when a row of it comes.
-    layouts: HashMap<u32, Option<Result<Layout>>>,
-    /// The oid and the place of the relation that was described last, if it is ours and no change has come since.
-    just_described: Option<(u32, usize)>,
-    last_stranger: Option<Relation>,
-    /// For each relation of ours that arrives under a parent which only the stream knows: that parent, and the place.
-    former_parents: HashMap<u32, (u32, usize)>,
+    described: HashMap<u32, Described>,
+    /// The relations that were described since the last change.
+    just_described: Vec<u32>,
+    /// For each partition that has arrived under a stranger's name: that stranger.
+    parents: HashMap<u32, u32>,
+    /// The parent that the last change named, if that change was known to be one partition's.
+    provisional: Option<u32>,
 }
 
 impl<'a> Relations<'a> {
@@ -61,88 +77,120 @@ impl<'a> Relations<'a> {
             outbox,
             by_oid,
             by_name,
-            layouts: HashMap::new(),
-            just_described: None,
-            last_stranger: None,
-            former_parents: HashMap::new(),
+            described: HashMap::new(),
+            just_described: Vec::new(),
+            parents: HashMap::new(),
+            provisional: None,
         }
     }
 
-    /// `None` if the relation has not been described.
-    pub fn layout_for_insert(&mut self, oid: u32) -> Option<&Option<Result<Layout>>> {
+    /// `None` if the relation has not been described. `commit` is that of the row's transaction.
+    pub fn layout_for_insert(&mut self, oid: u32, commit: Option<Lsn>) -> Option<&Reading> {
         self.note_change(Some(oid));
-        self.layouts.get(&oid)
+        let described = self.described.get(&oid)?;
+        Some(match &described.earlier {
+            Some((end, reading)) if commit.is_some_and(|commit| commit < *end) => reading,
+            _ => &described.reading,
+        })
     }
 
     /// Takes note of the relation that a change names. A truncation has none.
     pub fn note_change(&mut self, named: Option<u32>) {
-        let Some(((oid, place), named)) = self.just_described.take().zip(named) else { return };
-        if let Some((parent, _)) = self.former_parents.remove(&oid)
-            && self.place_under(parent).is_none()
-        {
-            self.layouts.insert(parent, None);
+        if let Some(parent) = self.provisional.take() {
+            self.attribute(parent, None);
         }
-        if let Some(parent) = self.last_stranger.take().filter(|stranger| stranger.oid == named) {
-            self.former_parents.insert(oid, (named, place));
-            self.layouts.insert(named, Some(self.layout(place, parent.columns)));
+        let Some((named, leaf)) = named.zip(self.just_described.pop()) else { return self.just_described.clear() };
+        let is_under_parent = self.just_described.pop() == Some(named) && leaf != named;
+        self.just_described.clear();
+        if let Some(former) = self.parents.remove(&leaf).filter(|former| *former != named) {
+            self.attribute(former, None);
+        }
+        if is_under_parent && self.described.get(&named).is_some_and(|parent| parent.is_stranger) {
+            self.parents.insert(leaf, named);
+            self.attribute(named, Some(leaf));
+            self.provisional = Some(named);
         }
     }
 
-    fn place_under(&self, parent: u32) -> Option<usize> {
-        self.former_parents.values().find(|(former, _)| *former == parent).map(|(_, place)| *place)
-    }
-
-    fn layout(&self, place: usize, columns: Vec<Column>) -> Result<Layout> {
-        Layout::new(&self.outbox.tables[place].mapping, columns)
+    /// Decides whose the rows are that name the parent: those of the `leaf`, or else of any partition seen under it.
+    fn attribute(&mut self, parent: u32, leaf: Option<u32>) {
+        let seen = self.parents.iter().filter(|(oid, its)| **its == parent && leaf.is_none_or(|leaf| leaf == **oid));
+        let mut places = seen.map(|(oid, _)| self.described.get(oid).and_then(|leaf| leaf.place));
+        let place = places.next().flatten();
+        let is_mixed = places.any(|other| other != place);
+        let Some(described) = self.described.get_mut(&parent).filter(|parent| parent.is_stranger) else { return };
+        let relation = &described.relation;
+        described.reading = match is_mixed {
+            true => Some(Err(mixed_rows(relation))),
+            false => place.map(|place| Layout::new(&self.outbox.tables[place].mapping, relation.columns.clone())),
+        };
     }
 
     /// Returns the relation if only the catalogs can say what it is. Older WAL can know a table by an earlier name
     /// or an earlier oid.
     pub fn describe(&mut self, relation: Relation) -> Option<Relation> {
-        self.just_described = None;
+        self.just_described.push(relation.oid);
         let by_name = || self.by_name.get(&(relation.schema.clone(), relation.name.clone()));
         let Some(place) = self.by_oid.get(&relation.oid).or_else(by_name).copied() else { return Some(relation) };
         // The table may be renamed aside while transactions that write to it are still to come.
         self.by_oid.insert(relation.oid, place);
-        self.just_described = Some((relation.oid, place));
-        self.layouts.insert(relation.oid, Some(self.layout(place, relation.columns)));
+        self.described.insert(relation.oid, self.of_table(relation, place));
         None
     }
 
     pub fn resolve(&mut self, relation: Relation, kinship: Kinship) {
         let oid = relation.oid;
-        let layout = match kinship {
-            Kinship::Stranger => {
-                let layout = self.place_under(oid).map(|place| self.layout(place, relation.columns.clone()));
-                self.last_stranger = Some(relation);
-                layout
-            }
-            Kinship::Family(table) => {
-                let place = self.by_oid.get(&table).copied();
-                self.just_described = place.map(|place| (oid, place));
-                place.map(|place| self.layout(place, relation.columns))
-            }
-            // One that is no outbox yet is sent from the table once it is.
+        let other = |relation, reading| Described { relation, place: None, is_stranger: false, reading, earlier: None };
+        let described = match kinship {
+            Kinship::Stranger => Described { is_stranger: true, ..other(relation, None) },
+            Kinship::Partition(table) => match self.by_oid.get(&table) {
+                Some(place) => self.of_table(relation, *place),
+                None => other(relation, None),
+            },
             Kinship::Matched { source, .. } => {
-                let mapping = Mapping::resolve(&self.outbox.definition, source, &relation.columns).ok();
-                mapping.map(|mapping| Layout::new(&mapping, relation.columns))
+                let reading = self.by_own_columns(source, &relation);
+                other(relation, reading)
             }
         };
-        self.layouts.insert(oid, layout);
+        self.described.insert(oid, described);
+        self.attribute(oid, None);
+    }
+
+    fn of_table(&self, relation: Relation, place: usize) -> Described {
+        let table = &self.outbox.tables[place];
+        let layout = Layout::new(&table.mapping, relation.columns.clone());
+        let earlier =
+            layout.is_err().then(|| (table.complete_at, self.by_own_columns(table.mapping.source.clone(), &relation)));
+        Described { relation, place: Some(place), is_stranger: false, reading: Some(layout), earlier }
+    }
+
+    /// For a table that is still being made. One that is no outbox yet is sent from the table once it is.
+    fn by_own_columns(&self, source: SourceTable, relation: &Relation) -> Reading {
+        let mapping = Mapping::resolve(&self.outbox.definition, source, &relation.columns).ok()?;
+        Some(Layout::new(&mapping, relation.columns.clone()))
     }
 }
 
+fn mixed_rows(Relation { schema, name, .. }: &Relation) -> Failure {
+    Failure::Unmappable(Report::new(
+        format!(
+            "Postgres sends the outbox's rows and another table's under the name of their parent {schema}.{name}, \
+             and does not say whose this row is"
+        ),
+        format!(
+            "if all its partitions are the outbox, name the parent with --table. Otherwise detach the outbox from it, \
+             and start the relay again; if that stops at the same row, {RESET}"
+        ),
+    ))
+}
+
 pub async fn look_up(server: &Server, sql: &Sql, outbox: &Outbox, relation: &Relation) -> Result<Kinship> {
-    // Not pg_partition_tree, which locks every partition. Rows of a table that the outbox merely inherits from are
-    // that table's own.
-    let query = "
-        WITH RECURSIVE up(oid) AS (SELECT $1 UNION SELECT inhparent FROM pg_inherits JOIN up ON inhrelid = oid),
-                     down(oid) AS (SELECT $1 UNION SELECT inhrelid FROM pg_inherits JOIN down ON inhparent = down.oid
-                                                   JOIN pg_class c ON c.oid = inhrelid WHERE relispartition)
-        SELECT oid FROM (TABLE up UNION TABLE down) family";
+    let query =
+        "WITH RECURSIVE up(oid) AS (SELECT $1 UNION SELECT inhparent FROM pg_inherits JOIN up ON inhrelid = oid)
+                 TABLE up";
     for oid in sql.values::<u32>(query, &[&relation.oid]).await? {
         if outbox.tables.iter().any(|table| table.table.oid == oid) {
-            return Ok(Kinship::Family(oid));
+            return Ok(Kinship::Partition(oid));
         }
     }
     for typed in outbox.definition.tables() {

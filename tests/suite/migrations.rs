@@ -123,6 +123,47 @@ fn rows_that_were_written_under_a_parent_are_delivered_after_the_table_is_detach
     }
 }
 
+/// A scene whose table has become a partition of a published parent, beside a table that is no outbox.
+fn beside_a_sibling() -> Scene {
+    let scene = Scene::new();
+    scene.pg.run(
+        "CREATE TABLE parent (LIKE outbox_messages INCLUDING DEFAULTS) PARTITION BY LIST (aggregate_type);
+         CREATE TABLE sibling PARTITION OF parent FOR VALUES IN ('private');
+         CREATE PUBLICATION orders_outbox FOR ALL TABLES WITH (publish = 'insert', publish_via_partition_root)",
+    );
+    scene.drain(&[]);
+    scene.pg.run("ALTER TABLE parent ATTACH PARTITION outbox_messages FOR VALUES IN ('order')");
+    scene
+}
+
+fn into_sibling(numbers: std::ops::RangeInclusive<u64>) -> String {
+    insert_with(numbers, &[("aggregate_type", "'private'")]).replace("outbox_messages", "parent")
+}
+
+#[test]
+fn the_rows_of_another_partition_are_not_sent_before_or_after_the_table_is_detached() {
+    for is_detached in [false, true] {
+        let scene = beside_a_sibling();
+        scene.insert(1..=2);
+        if is_detached {
+            scene.pg.run("ALTER TABLE parent DETACH PARTITION outbox_messages");
+        }
+        scene.pg.run(&into_sibling(9_001..=9_002));
+        scene.spawn(&["--exit-when-drained"]).fails(&["public.parent", "start the relay again"]);
+        scene.drain(&[]);
+        assert_eq!(scene.arrived(), [1, 2]);
+    }
+}
+
+#[test]
+fn rows_that_are_mixed_with_those_of_another_partition_are_left_to_a_reset() {
+    let scene = beside_a_sibling();
+    scene.pg.run(&format!("{}; {}", into_sibling(9_001..=9_002), insert(1..=3)));
+    scene.spawn(&["--exit-when-drained"]).fails(&["public.parent", LOST[0]]);
+    reset_and_drain(&scene);
+    scene.expect(1..=3);
+}
+
 #[test]
 fn a_partitioned_parent_that_takes_over_the_name_loses_no_row() {
     let scene = Scene::new();

@@ -192,6 +192,69 @@ fn a_half_made_table_waits_until_its_migration_is_done() {
 }
 
 #[test]
+fn rows_from_before_a_new_table_had_its_payload_column_stop_no_tenant() {
+    let scene = two_tenants();
+    scene.pg.run("CREATE PUBLICATION everything FOR ALL TABLES WITH (publish = 'insert')");
+    let flags = [&TENANTS[..], &["--publication", "everything"]].concat();
+    let with_payload_called = |column: &str, tenant: &str, number: u64| {
+        let (alter, row) = (format!("ALTER TABLE {}", table(tenant)), rows(tenant, number..=number));
+        let row = row.replace("payload_json", column);
+        format!("{alter} RENAME payload_json TO {column}; {row}; {alter} RENAME {column} TO payload_json")
+    };
+    let relay = scene.relay(&flags);
+    commit(&scene, &[create("c"), with_payload_called("draft", "c", 1), rows("c", 2..=2), rows("a", 3..=3)]);
+    scene.expect_once(1..=3);
+    scene.wait_until_confirmed();
+    relay.stop();
+
+    commit(&scene, &[create("d"), with_payload_called("draft", "d", 4)]);
+    // A name that the relay knows is enough to send a row that is gone.
+    commit(&scene, &[create("e"), with_payload_called("payloadjson", "e", 5), format!("DELETE FROM {}", table("e"))]);
+    commit(&scene, &[rows("d", 6..=6)]);
+    assert_eq!(scene.status()["pending_messages"], 2);
+    scene.run(&[&["init"], &flags[..]].concat());
+    scene.drain(&flags);
+    scene.expect_once(4..=6);
+
+    // Nothing would send a row that is passed over once the table has been taken up.
+    commit(&scene, &[with_payload_called("draft", "d", 7)]);
+    scene.spawn(&flags).fails(&["has no column payload_json"]);
+}
+
+#[test]
+fn the_new_rows_of_a_waiting_table_neither_overtake_its_older_ones_nor_get_lost() {
+    let mut scene = two_tenants();
+    scene.pg.run(&sql_file("grants.sql"));
+    let grant = |tenant: &str| {
+        format!(
+            "GRANT USAGE ON SCHEMA tenant_{tenant} TO outbox_relay; GRANT SELECT ON {} TO outbox_relay",
+            table(tenant)
+        )
+    };
+    let publication = format!("CREATE PUBLICATION tenants FOR TABLE {}, {}", table("a"), table("b"));
+    commit(&scene, &[grant("a"), grant("b"), publication]);
+    scene.database_url = scene.database_url.replace("//postgres@", "//outbox_relay@");
+    let flags = [&TENANTS[..], &["--publication", "tenants"]].concat();
+    let relay = scene.relay(&flags);
+    let version = |tenant: &str, number: u64| rows_with(tenant, number..=number, &[("aggregate_id", "'one'")]);
+    commit(&scene, &[create("c"), version("c", 1), create("d")]);
+    relay.wait_for_metric("waiting_tables", |count| count == 2.0);
+    scene.pg.run(&format!("ALTER PUBLICATION tenants ADD TABLE {}, {}", table("c"), table("d")));
+    let delete = format!("DELETE FROM {} WHERE outbox_id = '{}'", table("c"), id(3));
+    commit(&scene, &[version("c", 2), version("c", 3), delete, version("d", 20), rows("a", 10..=10)]);
+    scene.wait_until_confirmed();
+    assert_eq!(scene.arrived(), [10]);
+    scene.take(1);
+
+    scene.pg.run("DROP SCHEMA tenant_d CASCADE");
+    scene.expect_once([20]);
+    relay.stop();
+    commit(&scene, &[grant("c"), version("c", 4)]);
+    let _relay = scene.relay(&flags);
+    scene.expect_once(1..=4);
+}
+
+#[test]
 fn a_dropped_tenant_stops_no_other_and_its_last_rows_are_delivered() {
     let scene = two_tenants();
     commit(&scene, &[create("c")]);

@@ -259,17 +259,19 @@ impl<'a> Reader<'a> {
                 self.relations.note_change(oid);
                 None
             }
-            Change::Insert { oid, values } => match self.relations.layout_for_insert(oid) {
-                None => return Err(Malformed("a row comes before its table's description").into()),
-                Some(None) => None,
-                Some(Some(Err(failure))) => return Err(failure.clone()),
-                Some(Some(Ok(layout))) if layout.columns().len() != values.len() => {
-                    return Err(Malformed("a row does not match its table's description").into());
+            Change::Insert { oid, values } => {
+                match self.relations.layout_for_insert(oid, self.transaction.map(|(at, _)| at.commit)) {
+                    None => return Err(Malformed("a row comes before its table's description").into()),
+                    Some(None) => None,
+                    Some(Some(Err(failure))) => return Err(failure.clone()),
+                    Some(Some(Ok(layout))) if layout.columns().len() != values.len() => {
+                        return Err(Malformed("a row does not match its table's description").into());
+                    }
+                    Some(Some(Ok(layout))) => Some(
+                        layout.message(&values, Origin { buffer: Some(data), ..next_origin(&mut self.transaction)? }),
+                    ),
                 }
-                Some(Some(Ok(layout))) => {
-                    Some(layout.message(&values, Origin { buffer: Some(data), ..next_origin(&mut self.transaction)? }))
-                }
-            },
+            }
             Change::Message { transactional, lsn, prefix, content } => {
                 self.emitted(transactional, lsn, prefix, content)?
             }

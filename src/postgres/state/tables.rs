@@ -2,7 +2,7 @@
 
 use super::{Access, record::Record};
 use crate::{
-    outbox::failure::Result,
+    outbox::{failure::Result, lsn::Lsn},
     postgres::{coverage::Coverage, name::SlotName, outbox_table::OutboxTable, parameter::array_literal, sql::Sql},
 };
 
@@ -14,6 +14,7 @@ pub struct KnownTable {
     pub carriers: Vec<String>,
     pub files: Vec<u32>,
     pub trusts_marks: bool,
+    pub complete_at: Lsn,
 }
 
 impl KnownTable {
@@ -24,6 +25,7 @@ impl KnownTable {
             carriers: coverage.carriers.clone(),
             files: coverage.files(),
             trusts_marks: outbox.marks.is_trusted,
+            complete_at: outbox.complete_at,
         }
     }
 }
@@ -33,7 +35,8 @@ pub async fn load(sql: &Sql, slot: &SlotName) -> Result<Vec<KnownTable>> {
     if !matches!(super::access(sql).await?, Access::Version(2..)) {
         return Ok(Vec::new());
     }
-    let query = "SELECT name, relation, carriers, files, trusts_marks FROM outbox_cdc.tables WHERE slot = $1";
+    let query =
+        "SELECT name, relation, carriers, files, trusts_marks, complete_at FROM outbox_cdc.tables WHERE slot = $1";
     let mut known = Vec::new();
     for row in sql.rows(query, &[&&**slot]).await? {
         known.push(KnownTable {
@@ -42,6 +45,7 @@ pub async fn load(sql: &Sql, slot: &SlotName) -> Result<Vec<KnownTable>> {
             carriers: row.try_get(2)?,
             files: row.try_get(3)?,
             trusts_marks: row.try_get(4)?,
+            complete_at: row.try_get(5)?,
         });
     }
     known.sort_by(|one, other| one.name.cmp(&other.name));
@@ -64,7 +68,7 @@ pub fn of_legacy(record: &Record) -> KnownTable {
         carriers.push("all".into());
     }
     let (name, relation) = (record.definition.table.clone(), record.identity.table_oid);
-    KnownTable { name, relation, carriers, files: Vec::new(), trusts_marks: false }
+    KnownTable { name, relation, carriers, files: Vec::new(), trusts_marks: false, complete_at: Lsn(0) }
 }
 
 pub fn find<'a>(known: &'a [KnownTable], name: &str) -> Option<&'a KnownTable> {
@@ -76,11 +80,11 @@ pub async fn save(sql: &Sql, slot: &SlotName, tables: &[KnownTable]) -> Result<(
         return Ok(());
     }
     let statement = "
-        INSERT INTO outbox_cdc.tables (slot, name, relation, carriers, files, trusts_marks)
-        SELECT $1, name, relation, carriers::text[], files::oid[], trusts_marks
-        FROM unnest($2, $3, $4, $5, $6) t(name, relation, carriers, files, trusts_marks)
-        ON CONFLICT (slot, name) DO UPDATE SET (relation, carriers, files, trusts_marks)
-            = (excluded.relation, excluded.carriers, excluded.files, excluded.trusts_marks)";
+        INSERT INTO outbox_cdc.tables (slot, name, relation, carriers, files, trusts_marks, complete_at)
+        SELECT $1, name, relation, carriers::text[], files::oid[], trusts_marks, complete_at::pg_lsn
+        FROM unnest($2, $3, $4, $5, $6, $7) t(name, relation, carriers, files, trusts_marks, complete_at)
+        ON CONFLICT (slot, name) DO UPDATE SET (relation, carriers, files, trusts_marks, complete_at)
+            = (excluded.relation, excluded.carriers, excluded.files, excluded.trusts_marks, excluded.complete_at)";
     let names: Vec<&str> = tables.iter().map(|table| table.name.as_str()).collect();
     let relations: Vec<u32> = tables.iter().map(|table| table.relation).collect();
     let carriers: Vec<String> =
@@ -88,7 +92,8 @@ pub async fn save(sql: &Sql, slot: &SlotName, tables: &[KnownTable]) -> Result<(
     let files: Vec<String> =
         tables.iter().map(|table| format!("{:?}", table.files).replace('[', "{").replace(']', "}")).collect();
     let trusted: Vec<bool> = tables.iter().map(|table| table.trusts_marks).collect();
-    sql.execute(statement, &[&&**slot, &names, &relations, &carriers, &files, &trusted]).await?;
+    let positions: Vec<String> = tables.iter().map(|table| table.complete_at.to_string()).collect();
+    sql.execute(statement, &[&&**slot, &names, &relations, &carriers, &files, &trusted, &positions]).await?;
     Ok(())
 }
 

@@ -15,6 +15,7 @@ use crate::{
     outbox::{
         definition::Source,
         failure::{Failure, Result},
+        lsn::Lsn,
         printable,
     },
     postgres::{
@@ -198,6 +199,13 @@ impl Setup<'_> {
             || record.identity.timeline != verified.identity.timeline
         {
             record.change_producer();
+        }
+        // A row that the slot was trusted with when its table was taken up must not be passed over under other flags.
+        if record.definition.shaping_flags() != outbox.definition.shaping_flags() {
+            let is_known = |table: &&mut OutboxTable| known.iter().any(|it| it.relation == table.table.oid);
+            for table in outbox.tables.iter_mut().filter(is_known) {
+                table.complete_at = Lsn(0);
+            }
         }
         // The record is part of the WAL's history, so all that it says was read is in this history too.
         record.resume.lsn = record.resume.lsn.max(verified.confirmed);
