@@ -63,39 +63,52 @@ CREATE TABLE outbox_cdc.row_lists (
 -- A list is soon gone, and trying to compress it would take longer than sorting it.
 ALTER TABLE outbox_cdc.row_lists ALTER ids SET STORAGE EXTERNAL, ALTER places SET STORAGE EXTERNAL;
 
+-- What a held message says. Postgres copies a whole row and all its index entries for each update, so this is kept apart
+-- from the message's state, and only an operator's correction changes it.
+CREATE TABLE outbox_cdc.held_contents (
+    seq            bigint  GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    -- The size of a body that is in held_parts.
+    parted_size    bigint,
+    -- This and row_created are for the row's receipt.
+    row_checksum   integer,
+    -- The same when the WAL is read again, so that a crash holds nothing twice. It starts with a hash of the message's
+    -- id, so its index also finds a message by id.
+    fingerprint    bytea   NOT NULL UNIQUE,
+    event_type     text,
+    aggregate_type text,
+    aggregate_id   text,
+    row_created    text,
+    -- The refusal for which it was held.
+    first_error    text,
+    -- Destination, properties and headers, as JSON in UTF-8 whatever the database's encoding is. It leaves out what
+    -- the columns above have.
+    envelope       bytea   NOT NULL,
+    body           bytea   NOT NULL
+);
+
 CREATE TABLE outbox_cdc.held_messages (
-    seq             bigint      GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    -- That of its contents, which are written and deleted in the same transaction. A foreign key would cost a query
+    -- for each message.
+    seq             bigint      PRIMARY KEY,
     -- A hash of the aggregate. Held messages with one key are released in order.
     ordering_key    bigint,
     held_at         timestamptz NOT NULL DEFAULT now(),
     next_attempt_at timestamptz,
     closed_at       timestamptz,
-    -- The size of a body that is in held_parts.
-    parted_size     bigint,
     attempts        integer     NOT NULL,
     -- Counts an operator's changes, so that the verdict on an older version is not recorded.
     revision        integer     NOT NULL DEFAULT 0,
-    row_checksum    integer,
     -- Whether new messages of the aggregate queue behind this one.
     blocking        boolean     NOT NULL,
     slot            text        NOT NULL,
     state           text        NOT NULL
         CHECK (state IN ('queued', 'waiting', 'failed', 'paused', 'scheduled', 'released', 'discarded')),
-    -- The same when the WAL is read again, so that a crash holds nothing twice.
-    fingerprint     bytea       NOT NULL UNIQUE,
     id              text        NOT NULL,
-    event_type      text,
-    aggregate_type  text,
-    aggregate_id    text,
-    -- The row, for its receipt. row_id is NULL where it equals id, and table_name for a tableless message.
+    -- The row that it was made from. row_id is NULL where it equals id, and table_name for a tableless message.
     table_name      text,
     row_id          text,
-    row_created     text,
-    last_error      text,
-    -- Destination, properties and headers, as JSON in UTF-8 whatever the database's encoding is. It leaves out what
-    -- the columns above have.
-    envelope        bytea       NOT NULL,
-    body            bytea       NOT NULL
+    -- The last refusal since it was held.
+    later_error     text
 );
 -- This table can grow a thousandfold between two of Postgres's statistics. So no two of these conditions are spelled
 -- alike, and a statement chooses its index by the one that it repeats.
@@ -104,12 +117,11 @@ CREATE INDEX held_messages_by_key ON outbox_cdc.held_messages (ordering_key, seq
 CREATE INDEX held_messages_waiting ON outbox_cdc.held_messages (slot, next_attempt_at, seq) WHERE state = 'waiting';
 CREATE INDEX held_messages_scheduled ON outbox_cdc.held_messages (slot, next_attempt_at, seq) WHERE state = 'scheduled';
 CREATE INDEX held_messages_open ON outbox_cdc.held_messages (slot, blocking, state) WHERE closed_at IS NULL;
-CREATE INDEX held_messages_by_id ON outbox_cdc.held_messages USING hash (id);
 CREATE INDEX held_messages_closed ON outbox_cdc.held_messages (closed_at) WHERE closed_at IS NOT NULL;
 
 -- The large bodies of held messages.
 CREATE TABLE outbox_cdc.held_parts (
-    seq   bigint  NOT NULL REFERENCES outbox_cdc.held_messages ON DELETE CASCADE,
+    seq   bigint  NOT NULL REFERENCES outbox_cdc.held_contents ON DELETE CASCADE,
     part  integer NOT NULL,
     bytes bytea   NOT NULL,
     PRIMARY KEY (seq, part)
@@ -149,7 +161,7 @@ DO $$ DECLARE writer text; added text; BEGIN
         WHERE oid = 'outbox_cdc.slots'::regclass AND privilege_type = 'UPDATE'
     LOOP
         FOREACH added IN ARRAY
-            '{tables, receipts, row_lists, held_messages, held_parts, paused_types, unmarked, leases}'::text[]
+            '{tables, receipts, row_lists, held_contents, held_messages, held_parts, paused_types, unmarked, leases}'::text[]
         LOOP
             EXECUTE format('GRANT SELECT, INSERT, UPDATE, DELETE ON outbox_cdc.%I TO %s', added, writer);
         END LOOP;

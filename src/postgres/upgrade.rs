@@ -128,16 +128,22 @@ async fn write_receipts(audit: &Audit<'_>, record: &Record, horizon: &Horizon) -
 async fn move_state(sql: &Sql, record: &Record, known: &KnownTable) -> Result<()> {
     // The event type is the envelope's second field. The fields after it may not fit the database's encoding.
     let statements = [
-        r#"INSERT INTO outbox_cdc.held_messages (
-             ordering_key, held_at, next_attempt_at, closed_at, attempts, revision, blocking, slot, state, fingerprint, id,
-             event_type, aggregate_type, aggregate_id, table_name, last_error, envelope, body)
-         SELECT lane, held_at, next_attempt_at, closed_at, attempts, revision, blocking, slot, state,
-                substring(sha256(convert_to(slot, 'UTF8') || fingerprint) FOR 16), id,
-                (replace(head, E'\\u0000', E'\\u003f') || '}')::json->>'event_type', aggregate_type, aggregate_id,
-                $2, last_error, envelope, body
-         FROM outbox_cdc.held,
-              convert_from(substring(envelope FOR position(',"aggregate_type":'::bytea IN envelope) - 1), 'UTF8') head
-         WHERE slot = $1 ORDER BY seq"#,
+        r#"WITH earlier AS (
+             SELECT *, substring(sha256(convert_to(id, 'UTF8')) FOR 4)
+                       || substring(sha256(convert_to(slot, 'UTF8') || fingerprint) FOR 12) new_fingerprint
+             FROM outbox_cdc.held WHERE slot = $1),
+         contents AS (
+             INSERT INTO outbox_cdc.held_contents (
+                 fingerprint, event_type, aggregate_type, aggregate_id, first_error, envelope, body)
+             SELECT new_fingerprint, (replace(head, E'\\u0000', E'\\u003f') || '}')::json->>'event_type',
+                    aggregate_type, aggregate_id, last_error, envelope, body
+             FROM earlier,
+                  convert_from(substring(envelope FOR position(',"aggregate_type":'::bytea IN envelope) - 1), 'UTF8') head
+             ORDER BY seq RETURNING seq, fingerprint)
+         INSERT INTO outbox_cdc.held_messages (
+             seq, ordering_key, held_at, next_attempt_at, closed_at, attempts, revision, blocking, slot, state, table_name, id)
+         SELECT contents.seq, lane, held_at, next_attempt_at, closed_at, attempts, revision, blocking, slot, state, $2, id
+         FROM earlier JOIN contents ON contents.fingerprint = new_fingerprint"#,
         "INSERT INTO outbox_cdc.row_lists (list, first, table_name, ids)
          SELECT slot, first, $2, ids FROM outbox_cdc.backfill WHERE slot = $1",
         "WITH held AS (DELETE FROM outbox_cdc.held WHERE slot = $1),

@@ -164,6 +164,7 @@ fn discarding_a_message_frees_those_behind_it_and_old_copies_are_tidied_away() {
         scene.pg.column("SELECT id FROM outbox_cdc.held_messages UNION ALL SELECT action FROM outbox_cdc.actions"),
         [id(2)]
     );
+    assert_eq!(scene.pg.value("SELECT count(*) FROM outbox_cdc.held_contents"), "1");
 }
 
 #[test]
@@ -274,8 +275,8 @@ fn many_held_messages_take_little_room_and_few_lines_and_are_released_in_order()
     let relay = scene.relay(&HOLD_AGGREGATE);
     scene.wait_until_confirmed();
     assert!(relay.stop().lines().count() < 100);
-    let ratio =
-        "SELECT pg_total_relation_size('outbox_cdc.held_messages')::float / pg_total_relation_size('outbox_messages')";
+    let ratio = "SELECT (pg_total_relation_size('outbox_cdc.held_messages') + pg_total_relation_size('outbox_cdc.held_contents'))
+                        / pg_total_relation_size('outbox_messages')::float";
     let ratio: f64 = scene.pg.value(ratio).parse().unwrap();
     assert!(ratio < 3.0, "the held messages take {ratio} times the room of their rows");
 

@@ -118,8 +118,11 @@ pub async fn raise_version(sql: &Sql) -> Result<()> {
 /// locked rows for next time.
 pub async fn tidy(sql: &Sql) -> Result<()> {
     let statements = "
-        DELETE FROM outbox_cdc.held_messages WHERE seq IN (
-            SELECT seq FROM outbox_cdc.held_messages WHERE closed_at < now() - interval '7 days' FOR UPDATE SKIP LOCKED);
+        WITH expired AS (
+            DELETE FROM outbox_cdc.held_messages WHERE seq IN (
+                SELECT seq FROM outbox_cdc.held_messages WHERE closed_at < now() - interval '7 days' FOR UPDATE SKIP LOCKED)
+            RETURNING seq)
+        DELETE FROM outbox_cdc.held_contents WHERE seq = ANY(ARRAY(SELECT seq FROM expired));
         DELETE FROM outbox_cdc.actions WHERE seq IN (
             SELECT seq FROM outbox_cdc.actions WHERE at < now() - interval '90 days' FOR UPDATE SKIP LOCKED);
         DELETE FROM outbox_cdc.row_lists WHERE list LIKE 'replay %' AND listed_at < now() - interval '30 days'";

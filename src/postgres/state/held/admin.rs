@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use super::{BODY_SIZE, Held, MESSAGE_COLUMNS, ROW_COLUMNS, message, names, pack, row_key};
+use super::{BODY_SIZE, CONTENTS, Held, MESSAGE_COLUMNS, ROW_COLUMNS, fingerprint, message, names, pack, row_key};
 use crate::{
     outbox::{failure::Result, message::Message},
     postgres::{
@@ -49,13 +49,21 @@ fn is_among<'a>(column: &str, values: impl Iterator<Item = &'a String>) -> Strin
     format!("{column} = ANY(ARRAY[{}]::text[])", values.join(", "))
 }
 
+/// The condition that a column of a message's contents has the value, which is SQL.
+fn says(column: &str, value: &str) -> String {
+    format!("seq IN (SELECT seq FROM outbox_cdc.held_contents WHERE {column} = {value})")
+}
+
 impl Held<'_> {
     fn condition(&self, filter: &Filter) -> String {
         let mut conditions = vec![format!("slot = {}", literal(self.slot))];
         if !filter.ids.is_empty() {
             // Postgres renders a uuid in lower case, whatever the application's logs do.
             let uuids = filter.ids.iter().filter_map(|id| Some(id.parse::<uuid::Uuid>().ok()?.to_string()));
-            conditions.push(is_among("id", filter.ids.iter().chain(&uuids.collect::<Vec<_>>())));
+            let ids: Vec<String> = filter.ids.iter().cloned().chain(uuids).collect();
+            let is_likely = ids.iter().map(|id| fingerprint::may_have_id(id)).collect::<Vec<_>>().join(" OR ");
+            conditions.push(format!("seq = ANY(ARRAY(SELECT seq FROM outbox_cdc.held_contents WHERE {is_likely}))"));
+            conditions.push(is_among("id", ids.iter()));
         }
         let texts = [
             ("aggregate_id", &filter.aggregate_id),
@@ -63,7 +71,7 @@ impl Held<'_> {
             ("event_type", &filter.event_type),
         ];
         for (column, value) in texts {
-            conditions.extend(value.as_ref().map(|value| format!("{column} = {}", literal(value))));
+            conditions.extend(value.as_ref().map(|value| says(column, &literal(value))));
         }
         conditions.extend(filter.tables.as_ref().map(|tables| is_among("table_name", tables.iter())));
         conditions.extend(filter.scheduled.map(|wanted| format!("(state = 'scheduled') = {wanted}")));
@@ -94,10 +102,11 @@ impl Held<'_> {
 
     pub async fn list(&self, filter: &Filter, limit: u32, with_bodies: bool) -> Result<Vec<Listed>> {
         let query = format!(
-            "SELECT state, attempts, last_error, held_at,
+            "SELECT state, attempts, coalesce(later_error, first_error), held_at,
                     CASE WHEN state IN ('waiting', 'scheduled') THEN next_attempt_at END,
                     {BODY_SIZE}, CASE WHEN $1 THEN body END body, {MESSAGE_COLUMNS}, {ROW_COLUMNS}
-             FROM outbox_cdc.held_messages WHERE {} ORDER BY seq LIMIT {limit}",
+             FROM (SELECT * FROM outbox_cdc.held_messages WHERE {} ORDER BY seq LIMIT {limit}) h, {CONTENTS}
+             ORDER BY h.seq",
             self.condition(filter)
         );
         let read = async {
@@ -134,9 +143,12 @@ impl Held<'_> {
         body: Option<&[u8]>,
         edit: impl Fn(&mut Message) -> Result<()>,
     ) -> Result<()> {
-        let read = format!("SELECT {MESSAGE_COLUMNS}, {ROW_COLUMNS} FROM outbox_cdc.held_messages WHERE seq = ANY($1)");
-        let update = "UPDATE outbox_cdc.held_messages h
-                      SET envelope = c.envelope, body = coalesce($3, body), revision = revision + 1,
+        let read = format!(
+            "SELECT {MESSAGE_COLUMNS}, {ROW_COLUMNS} FROM outbox_cdc.held_messages h, {CONTENTS} WHERE h.seq = ANY($1)"
+        );
+        let revise = "UPDATE outbox_cdc.held_messages SET revision = revision + 1 WHERE seq = ANY($1)";
+        let update = "UPDATE outbox_cdc.held_contents h
+                      SET envelope = c.envelope, body = coalesce($3, body),
                           parted_size = CASE WHEN $3 IS NULL THEN parted_size END
                       FROM unnest($1, $2) c(seq, envelope) WHERE h.seq = ANY($1) AND h.seq = c.seq";
         for page in self.numbers(filter).await?.chunks(PAGE_ROWS) {
@@ -148,6 +160,7 @@ impl Held<'_> {
                 envelopes.push(pack(&message, &names(&row)?)?);
             }
             self.sql.execute(update, &[&seqs, &envelopes, &body]).await?;
+            self.sql.execute(revise, &[&seqs]).await?;
             if body.is_some() {
                 self.sql.execute("DELETE FROM outbox_cdc.held_parts WHERE seq = ANY($1)", &[&seqs]).await?;
             }
@@ -162,7 +175,8 @@ impl Held<'_> {
             UPDATE outbox_cdc.held_messages SET attempts = 0, revision = revision + 1, next_attempt_at = now(),
                    state = CASE WHEN state = 'queued' OR state = 'paused' AND ordering_key IS NOT NULL
                                 THEN 'queued' ELSE 'waiting' END
-            WHERE seq = ANY($1) AND (state <> 'queued' OR attempts > 0) RETURNING ordering_key";
+            WHERE seq = ANY($1) AND (state <> 'queued' OR attempts > 0)
+            RETURNING CASE WHEN state = 'queued' THEN ordering_key END";
         let numbers = self.numbers(filter).await?;
         for page in numbers.chunks(PAGE_ROWS) {
             let keys: Vec<Option<i64>> = self.sql.values(statement, &[&page.to_vec()]).await?;
@@ -175,8 +189,8 @@ impl Held<'_> {
         let statement = format!(
             "WITH discarded AS (
                  UPDATE outbox_cdc.held_messages SET state = 'discarded', closed_at = now()
-                 WHERE seq = ANY($1) RETURNING slot, ordering_key, {ROW_COLUMNS})
-             SELECT * FROM discarded"
+                 WHERE seq = ANY($1) RETURNING seq, ordering_key, id, table_name, row_id)
+             SELECT ordering_key, {ROW_COLUMNS} FROM discarded h, {CONTENTS}"
         );
         let numbers = self.numbers(filter).await?;
         for page in numbers.chunks(PAGE_ROWS) {
@@ -196,9 +210,12 @@ impl Held<'_> {
     pub async fn pause(&self, event_type: &str) -> Result<()> {
         let statement = "INSERT INTO outbox_cdc.paused_types VALUES ($1, $2) ON CONFLICT DO NOTHING";
         self.sql.execute(statement, &[&&**self.slot, &event_type]).await?;
-        let statement = "UPDATE outbox_cdc.held_messages SET state = 'paused', revision = revision + 1
-                         WHERE slot = $1 AND event_type = $2 AND state IN ('queued', 'waiting', 'failed')";
-        self.sql.execute(statement, &[&&**self.slot, &event_type]).await?;
+        let statement = format!(
+            "UPDATE outbox_cdc.held_messages SET state = 'paused', revision = revision + 1
+             WHERE slot = $1 AND {} AND state IN ('queued', 'waiting', 'failed')",
+            says("event_type", "$2")
+        );
+        self.sql.execute(&statement, &[&&**self.slot, &event_type]).await?;
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! Takes held messages out for another attempt, and records how that went.
 
-use super::{BODY_SIZE, Held, IS_OPEN, MESSAGE_COLUMNS, ROW_COLUMNS, in_aggregate};
+use super::{BODY_SIZE, CONTENTS, Held, IS_OPEN, MESSAGE_COLUMNS, ROW_COLUMNS, in_aggregate};
 use crate::outbox::{
     backoff,
     delivery::{Hold, HoldReason, Retry},
@@ -17,10 +17,13 @@ const BATCH_BYTES: u32 = 2 << 20;
 const BEGIN_READING: &str =
     "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off";
 
+/// What a batch needs of a message's state.
+const STATE_COLUMNS: &str = "seq, ordering_key, attempts, revision, id, table_name, row_id";
+
 /// The first messages in that state whose time has come.
 fn first_due(state: &str, condition: &str, limit: u32) -> String {
     format!(
-        "(SELECT seq, ordering_key, attempts, state, next_attempt_at FROM outbox_cdc.held_messages
+        "(SELECT {STATE_COLUMNS}, state, next_attempt_at FROM outbox_cdc.held_messages
           WHERE slot = $1 AND state = '{state}' AND next_attempt_at <= now() AND {condition}
           ORDER BY next_attempt_at, seq LIMIT {limit})"
     )
@@ -31,24 +34,24 @@ fn first_due(state: &str, condition: &str, limit: u32) -> String {
 fn batch_query() -> String {
     let is_free = "seq NOT IN (SELECT unnest($2))";
     let is_before_cutoff = "(attempts = 0 OR next_attempt_at <= $3::timestamptz) IS NOT FALSE";
+    let size = format!("{BODY_SIZE} + length(envelope)");
     format!(
         "WITH heads AS (
-             SELECT seq, ordering_key, attempts, row_number() OVER (ORDER BY state = 'waiting', next_attempt_at, seq) turn
+             SELECT {STATE_COLUMNS}, row_number() OVER (ORDER BY state = 'waiting', next_attempt_at, seq) turn
              FROM ({} UNION ALL {}) due ORDER BY turn LIMIT {BATCH_HEADS}),
          picked AS (
-             SELECT seq, turn, 0 depth FROM heads
+             SELECT turn, 0 depth, true in_line, {STATE_COLUMNS} FROM heads
              UNION ALL
-             SELECT behind.seq, turn, depth FROM heads, LATERAL (
-                 SELECT seq, row_number() OVER line depth, bool_and(state = 'queued' AND {is_free}) OVER line in_line
+             SELECT turn, behind.* FROM heads, LATERAL (
+                 SELECT row_number() OVER line depth, bool_and(state = 'queued' AND {is_free}) OVER line in_line,
+                        {STATE_COLUMNS}
                  FROM outbox_cdc.held_messages WHERE {} AND seq > heads.seq WINDOW line AS (ORDER BY ordering_key, seq)
                  ORDER BY ordering_key, seq LIMIT {BATCH_MESSAGES} / (SELECT count(*) FROM heads) - 1) behind
              WHERE heads.attempts = 0 AND heads.ordering_key IS NOT NULL AND in_line),
          sized AS (
-             SELECT h.*, depth, turn, sum(size) OVER (ORDER BY depth, turn) - size before
-             FROM picked, LATERAL (
-                 SELECT revision, attempts, ordering_key, body, {MESSAGE_COLUMNS}, {ROW_COLUMNS},
-                        {BODY_SIZE} + length(envelope) size
-                 FROM outbox_cdc.held_messages WHERE seq = picked.seq OFFSET 0) h)
+             SELECT revision, attempts, ordering_key, body, {MESSAGE_COLUMNS}, {ROW_COLUMNS}, depth, turn,
+                    sum({size}) OVER (ORDER BY depth, turn ROWS UNBOUNDED PRECEDING) - ({size}) before
+             FROM (SELECT * FROM picked ORDER BY depth, turn) h, {CONTENTS})
          SELECT * FROM sized WHERE before < {BATCH_BYTES} ORDER BY depth, turn",
         first_due("scheduled", is_free, BATCH_HEADS),
         first_due("waiting", &format!("{is_free} AND {is_before_cutoff}"), BATCH_HEADS),
@@ -109,7 +112,7 @@ impl Held<'_> {
         if !refused.is_empty() {
             let refuse = format!(
                 "UPDATE outbox_cdc.held_messages h
-                SET attempts = r.attempts, last_error = error, next_attempt_at = now() + make_interval(secs => pause),
+                SET attempts = r.attempts, later_error = error, next_attempt_at = now() + make_interval(secs => pause),
                     state = CASE WHEN pause IS NULL THEN 'failed' ELSE 'waiting' END
                 FROM unnest($1, $2, $3, $4, $5) r(seq, revision, attempts, error, pause)
                 WHERE h.seq = ANY($1) AND h.seq = r.seq AND h.revision = r.revision AND {IS_OPEN}"
@@ -121,9 +124,9 @@ impl Held<'_> {
         }
         if !paused.is_empty() {
             let pause = format!(
-                "UPDATE outbox_cdc.held_messages SET state = 'paused'
+                "UPDATE outbox_cdc.held_messages h SET state = 'paused'
                  WHERE seq = ANY($1) AND {IS_OPEN} AND revision = 0
-                   AND (slot, event_type) IN (SELECT slot, event_type FROM outbox_cdc.paused_types)"
+                   AND EXISTS (SELECT FROM {CONTENTS} JOIN outbox_cdc.paused_types USING (event_type) WHERE slot = h.slot)"
             );
             self.sql.execute(&pause, &[&paused]).await?;
         }

@@ -9,7 +9,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use crate::outbox::{
     Text,
-    headers::Header,
+    headers::{Header, Headers},
     lsn::{Lsn, Position},
     message::Message,
 };
@@ -39,6 +39,12 @@ struct Packed(
     Vec<OwnHeader>,
     /// A message with all other fields, if any is set.
     Option<Box<RawValue>>,
+    /// The custom headers.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    Headers,
+    /// Which of those the correlation id repeats.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    Option<usize>,
 );
 
 #[derive(Serialize, Deserialize)]
@@ -85,6 +91,8 @@ pub fn pack(message: &Message, names: &Names) -> serde_json::Result<Vec<u8>> {
         }
     });
     let unless_in = |column: &Option<Text>, name: &Option<Text>| name.clone().filter(|_| name != column);
+    let correlation_id = message.correlation_id.clone().map(Header::Text);
+    let correlation_at = message.custom_headers.iter().position(|(_, value)| Some(value) == correlation_id.as_ref());
     let rest = to_raw_value(&Message {
         id: if message.id == names.id { Text::default() } else { message.id.clone() },
         event_type: unless_in(&names.event_type, &message.event_type),
@@ -95,6 +103,8 @@ pub fn pack(message: &Message, names: &Names) -> serde_json::Result<Vec<u8>> {
         position: None,
         timestamp: 0,
         content_type: message.content_type.clone().filter(|kind| kind != JSON),
+        correlation_id: message.correlation_id.clone().filter(|_| correlation_at.is_none()),
+        custom_headers: Vec::new(),
         own_headers: Vec::new(),
         row: None,
         ..message.clone()
@@ -108,6 +118,8 @@ pub fn pack(message: &Message, names: &Names) -> serde_json::Result<Vec<u8>> {
         message.content_type.as_deref() == Some(JSON),
         own_headers.collect(),
         has_rest.then_some(rest),
+        message.custom_headers.clone(),
+        correlation_at,
     ))
 }
 
@@ -116,11 +128,15 @@ pub fn unpack(stored: &[u8], names: &Names) -> Option<Message> {
     if stored.starts_with(b"{") {
         return serde_json::from_slice(stored).ok();
     }
-    let Packed(exchange, routing_key, position, timestamp, is_json, own_headers, rest) =
+    let Packed(exchange, routing_key, position, timestamp, is_json, own_headers, rest, custom_headers, correlation_at) =
         serde_json::from_slice(stored).ok()?;
     let rest: Message = match rest {
         Some(rest) => serde_json::from_str(rest.get()).ok()?,
         None => Message::default(),
+    };
+    let correlation_id = match correlation_at.and_then(|place| custom_headers.get(place)) {
+        Some((_, Header::Text(id))) => Some(id.clone()),
+        _ => rest.correlation_id,
     };
     let event_type = rest.event_type.or_else(|| names.event_type.clone());
     let mut message = Message {
@@ -133,6 +149,8 @@ pub fn unpack(stored: &[u8], names: &Names) -> Option<Message> {
         position: position.map(|(commit, index)| Position { commit: Lsn(commit), index }),
         timestamp,
         content_type: if is_json { Some(Text::const_new(JSON)) } else { rest.content_type },
+        correlation_id,
+        custom_headers,
         ..rest
     };
     let usual = usual_headers(&message);
@@ -181,6 +199,18 @@ mod tests {
         assert_eq!(str::from_utf8(&pack(&message, &Names::of(&message)).unwrap()), Ok(stored));
         assert_opens_as(stored.as_bytes(), &message);
         assert_opens_as(&serde_json::to_vec(&message).unwrap(), &message);
+    }
+
+    #[test]
+    fn a_correlation_id_that_a_header_repeats_is_stored_once() {
+        let custom_headers = vec![("a".into(), Header::Integer(1)), ("trace".into(), Header::Text("c-1".into()))];
+        for id in ["c-1", "c-2"] {
+            let message =
+                Message { correlation_id: Some(id.into()), custom_headers: custom_headers.clone(), ..usual_message() };
+            let stored = pack(&message, &Names::of(&message)).unwrap();
+            assert_eq!(str::from_utf8(&stored).unwrap().matches(id).count(), 1);
+            assert_opens_as(&stored, &message);
+        }
     }
 
     #[test]

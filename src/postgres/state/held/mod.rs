@@ -10,6 +10,7 @@
 mod admin;
 mod due;
 mod envelope;
+mod fingerprint;
 mod parts;
 mod store;
 mod waiting;
@@ -35,7 +36,9 @@ use crate::{
 /// The columns that [`row_key`] reads.
 const ROW_COLUMNS: &str = "table_name, coalesce(row_id, id) row_id, row_created, row_checksum";
 /// The other columns that [`message`] reads, and those that find its body.
-const MESSAGE_COLUMNS: &str = "seq, id, event_type, aggregate_type, aggregate_id, envelope, parted_size";
+const MESSAGE_COLUMNS: &str = "h.seq, id, event_type, aggregate_type, aggregate_id, envelope, parted_size";
+/// Follows the messages `h` in a FROM, and adds their contents. It goes by the key, whatever the statistics say.
+const CONTENTS: &str = "LATERAL (SELECT * FROM outbox_cdc.held_contents WHERE seq = h.seq OFFSET 0) contents";
 const BODY_SIZE: &str = "coalesce(parted_size, length(body))";
 /// The same as `closed_at IS NULL`, for a statement that must not go by the index of all open messages.
 const IS_OPEN: &str = "state NOT IN ('released', 'discarded')";
@@ -110,8 +113,10 @@ fn message(row: &Row) -> Result<Message> {
     let Some(stored) = envelope::unpack(row.try_get("envelope")?, &names) else {
         let cause = format!("the envelope of the held message {} is unreadable", names.id);
         let seq: i64 = row.try_get("seq")?;
-        let remedy =
-            format!("restore the row with seq = {seq} of outbox_cdc.held_messages from a backup, or delete it");
+        let remedy = format!(
+            "restore the row with seq = {seq} of outbox_cdc.held_contents from a backup, or delete it from that table \
+             and from outbox_cdc.held_messages"
+        );
         return Err(Failure::operator(cause, remedy));
     };
     Ok(Message { row: row_key(row)?, ..stored })
@@ -191,9 +196,14 @@ impl Held<'_> {
     /// Lets rows that were held before be held anew. Otherwise a second backfill would find their closed
     /// copies, and take the rows for settled.
     pub async fn forget_closed(&self) -> Result<()> {
-        let statement = "UPDATE outbox_cdc.held_messages SET fingerprint = int8send(seq)
-                         WHERE slot = $1 AND closed_at IS NOT NULL AND length(fingerprint) > 8";
-        self.sql.execute(statement, &[&&**self.slot]).await?;
+        let statement = format!(
+            "UPDATE outbox_cdc.held_contents SET fingerprint = substring(fingerprint FOR {}) || int8send(seq)
+             WHERE length(fingerprint) = {}
+               AND seq IN (SELECT seq FROM outbox_cdc.held_messages WHERE slot = $1 AND closed_at IS NOT NULL)",
+            fingerprint::ID_BYTES,
+            fingerprint::BYTES
+        );
+        self.sql.execute(&statement, &[&&**self.slot]).await?;
         Ok(())
     }
 }

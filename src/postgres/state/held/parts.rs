@@ -21,7 +21,7 @@ impl Held<'_> {
     /// A copy that was stored before keeps its body, which an operator may have corrected since.
     pub(super) async fn store_parts(&self, fingerprint: &[u8], body: &[u8]) -> Result<()> {
         let statement = "INSERT INTO outbox_cdc.held_parts (seq, part, bytes)
-                         SELECT seq, $2, $3 FROM outbox_cdc.held_messages WHERE fingerprint = $1 AND parted_size IS NOT NULL
+                         SELECT seq, $2, $3 FROM outbox_cdc.held_contents WHERE fingerprint = $1 AND parted_size IS NOT NULL
                          ON CONFLICT DO NOTHING";
         for (part, bytes) in (0i32..).zip(body.chunks(PART_BYTES)) {
             self.sql.execute(statement, &[&fingerprint, &part, &bytes]).await?;

@@ -1,19 +1,20 @@
 //! Puts messages into the store.
 
-use std::collections::HashSet;
-
-use sha2::{Digest, Sha256};
+use std::collections::{HashMap, HashSet};
 
 use super::{
     Held,
     envelope::{Names, searchable},
-    first_in_aggregate, pack, parts,
+    fingerprint, first_in_aggregate, pack, parts,
 };
-use crate::outbox::{
-    backoff,
-    delivery::{Hold, HoldReason},
-    failure::Result,
-    message::{Message, OrderingKey},
+use crate::{
+    outbox::{
+        backoff,
+        delivery::{Hold, HoldReason},
+        failure::Result,
+        message::{Message, OrderingKey},
+    },
+    postgres::sql::Parameters,
 };
 
 /// The messages of one statement, as an array for each column.
@@ -73,95 +74,102 @@ impl<'a> Columns<'a> {
 }
 
 impl Held<'_> {
-    /// The upgrade from release 0.1.0 computes the outer hash in SQL.
-    fn fingerprint(&self, message: &Message, salt: Option<&str>) -> Vec<u8> {
-        let origin = match (message.position, &message.row) {
-            (Some(position), _) => position.to_string(),
-            // Ids repeat between tables, and a replay may schedule again what was scheduled before.
-            (None, row) => {
-                let replay = message.own_headers.iter().find(|(name, _)| name == "outbox_replay");
-                let salt = salt.map(|salt| (salt, message.sequence));
-                format!("{:?} {replay:?} {salt:?}", row.as_ref().map(|row| (&row.table, &row.created)))
-            }
-        };
-        let inner = Sha256::new().chain_update(format!("{}\0{origin}\0", message.id)).chain_update(&message.body);
-        Sha256::new().chain_update(self.slot.as_bytes()).chain_update(inner.finalize()).finalize()[..16].to_vec()
-    }
-
     /// Call it within [`Self::begin_durably`]. A poller never reads a row that is held, so one that it reads again is
     /// meant to be held again. It says so with a `salt` that is its own.
     pub async fn store(&self, holds: &[&Hold], max_attempts: u32, salt: Option<&str>) -> Result<()> {
         let mut columns = Columns::default();
         for hold in holds {
-            columns.push(hold, self.fingerprint(&hold.message, salt))?;
+            columns.push(hold, fingerprint::of(self.slot, &hold.message, salt))?;
         }
-        let inserted = self.insert(&columns, max_attempts).await?;
+        let seqs = self.insert_contents(&columns).await?;
+        self.insert_states(&seqs, &columns, max_attempts).await?;
         for (place, hold) in holds.iter().enumerate().filter(|(place, _)| columns.parted_sizes[*place].is_some()) {
             self.store_parts(&columns.fingerprints[place], &hold.message.body).await?;
         }
         // An aggregate's turn may have been offered to a message that was stored before, or that has failed at once.
-        if inserted < holds.len() as u64 || max_attempts <= 1 {
+        if seqs.contains(&None) || max_attempts <= 1 {
             self.promote(columns.distinct_keys.into_iter().collect()).await?;
         }
         Ok(())
     }
 
+    /// Returns each message's number, or `None` for one that is there already.
+    async fn insert_contents(&self, columns: &Columns<'_>) -> Result<Vec<Option<i64>>> {
+        let statement = "
+            INSERT INTO outbox_cdc.held_contents (fingerprint, event_type, aggregate_type, aggregate_id, row_created,
+                                                  row_checksum, envelope, body, parted_size, first_error)
+            SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+            ON CONFLICT (fingerprint) DO NOTHING RETURNING fingerprint, seq";
+        let parameters: Parameters = &[
+            &columns.fingerprints,
+            &columns.event_types,
+            &columns.aggregate_types,
+            &columns.aggregate_ids,
+            &columns.row_times,
+            &columns.row_checksums,
+            &columns.envelopes,
+            &columns.bodies,
+            &columns.parted_sizes,
+            &columns.errors,
+        ];
+        let rows = self.sql.rows(statement, parameters).await?;
+        let mut inserted = HashMap::<&[u8], i64>::new();
+        for row in &rows {
+            inserted.insert(row.try_get(0)?, row.try_get(1)?);
+        }
+        let mut seqs = Vec::new();
+        for fingerprint in &columns.fingerprints {
+            seqs.push(inserted.remove(&fingerprint[..]));
+        }
+        Ok(seqs)
+    }
+
     /// A message whose turn it is starts as `waiting`, since an update would double the room that it takes. The pauses
     /// are looked up here, because the relay may not have heard yet that one has ended.
-    async fn insert(&self, columns: &Columns<'_>, max_attempts: u32) -> Result<u64> {
+    async fn insert_states(&self, seqs: &Vec<Option<i64>>, columns: &Columns<'_>, max_attempts: u32) -> Result<()> {
         let statement = format!(
-            "INSERT INTO outbox_cdc.held_messages (
-                 slot, fingerprint, id, event_type, aggregate_type, aggregate_id, ordering_key, blocking, table_name, row_id,
-                 row_created, row_checksum, envelope, body, parted_size, last_error, attempts, state, next_attempt_at)
-             SELECT $1, fingerprint, id, kind, aggregate_type, aggregate_id, key, blocking, table_name, nullif(row_id, id),
-                    row_created, row_checksum, envelope, body, parted_size, error, (error IS NOT NULL)::int,
+            "INSERT INTO outbox_cdc.held_messages (slot, seq, ordering_key, blocking, id, table_name, row_id, attempts,
+                                                   state, next_attempt_at)
+             SELECT $1, number, key, blocking, id, table_name, nullif(row_id, id), is_refused::int,
                     CASE WHEN due IS NOT NULL THEN 'scheduled'
                          WHEN kind IN (SELECT event_type FROM outbox_cdc.paused_types WHERE slot = $1) THEN 'paused'
-                         WHEN error IS NOT NULL AND $19 THEN 'failed'
+                         WHEN is_refused AND $12 THEN 'failed'
                          WHEN key IS NULL OR is_first AND {} IS NULL THEN 'waiting' ELSE 'queued' END,
                     coalesce(to_timestamp(due / 1000000) + due % 1000000 * interval '1 microsecond',
-                             now() + make_interval(secs => CASE WHEN error IS NULL THEN 0 ELSE $20 END))
-             FROM unnest($2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18)
-                  c(fingerprint, id, kind, aggregate_type, aggregate_id, key, is_first, blocking, table_name, row_id,
-                    row_created, row_checksum, envelope, body, parted_size, error, due)
-             ON CONFLICT (fingerprint) DO NOTHING",
+                             now() + make_interval(secs => CASE WHEN is_refused THEN $13 ELSE 0 END))
+             FROM unnest($2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
+                  c(number, kind, key, is_first, blocking, id, table_name, row_id, is_refused, due)
+             WHERE number IS NOT NULL",
             first_in_aggregate("key")
         );
-        self.sql
-            .execute(
-                &statement,
-                &[
-                    &&**self.slot,
-                    &columns.fingerprints,
-                    &columns.ids,
-                    &columns.event_types,
-                    &columns.aggregate_types,
-                    &columns.aggregate_ids,
-                    &columns.keys,
-                    &columns.are_first,
-                    &columns.are_blocking,
-                    &columns.tables,
-                    &columns.row_ids,
-                    &columns.row_times,
-                    &columns.row_checksums,
-                    &columns.envelopes,
-                    &columns.bodies,
-                    &columns.parted_sizes,
-                    &columns.errors,
-                    &columns.due_times,
-                    &(max_attempts <= 1),
-                    &backoff::held(1).as_secs_f64(),
-                ],
-            )
-            .await
+        let parameters: Parameters = &[
+            &&**self.slot,
+            seqs,
+            &columns.event_types,
+            &columns.keys,
+            &columns.are_first,
+            &columns.are_blocking,
+            &columns.ids,
+            &columns.tables,
+            &columns.row_ids,
+            &columns.errors.iter().map(Option::is_some).collect::<Vec<_>>(),
+            &columns.due_times,
+            &(max_attempts <= 1),
+            &backoff::held(1).as_secs_f64(),
+        ];
+        self.sql.execute(&statement, parameters).await?;
+        Ok(())
     }
 
     /// Whether an operator asked for the message to be held, now or before a crash.
     pub async fn is_requested(&self, message: &Message) -> Result<bool> {
         let query = "SELECT EXISTS (SELECT FROM outbox_cdc.slots WHERE slot = $1 AND hold_request = $2)
-                         OR EXISTS (SELECT FROM outbox_cdc.held_messages WHERE fingerprint = $3)";
+                         OR EXISTS (SELECT FROM outbox_cdc.held_contents WHERE fingerprint = $3)";
         self.sql
-            .value(query, &[&&**self.slot, &searchable(&message.id).as_str(), &self.fingerprint(message, None)])
+            .value(
+                query,
+                &[&&**self.slot, &searchable(&message.id).as_str(), &fingerprint::of(self.slot, message, None)],
+            )
             .await
     }
 }
