@@ -289,6 +289,27 @@ fn many_held_messages_take_little_room_and_few_lines_and_are_released_in_order()
 }
 
 #[test]
+fn more_aggregates_than_a_batch_takes_are_each_released_whole_and_in_order() {
+    const COUNT: u64 = 12_500;
+    const WIDTH: u64 = 2_500;
+    let scene = Scene::new();
+    scene.run(&["init"]);
+    let aggregate = format!("'o-' || n % {WIDTH}");
+    scene.insert_with(1..=COUNT, &[("event_type", "'other.thing'"), ("aggregate_id", &aggregate)]);
+    scene.drain(&HOLD_AGGREGATE);
+
+    scene.bind_the_rest();
+    scene.run(&["held", "retry", "--all", "--yes"]);
+    scene.drain(&HOLD_AGGREGATE);
+    assert!(scene.pg.holds(NONE_OPEN));
+    let mut arrived: Vec<u64> = scene.take(COUNT as usize).iter().map(|message| message.number()).collect();
+    let mut committed: Vec<u64> = (1..=COUNT).collect();
+    arrived.sort_by_key(|number| number % WIDTH);
+    committed.sort_by_key(|number| number % WIDTH);
+    assert!(arrived == committed, "an aggregate arrived out of order");
+}
+
+#[test]
 fn a_very_large_message_is_held_and_released_whole_in_four_times_its_size() {
     const MEGABYTES: u64 = 60;
     let scene = Scene::new();

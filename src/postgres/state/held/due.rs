@@ -1,6 +1,6 @@
 //! Takes held messages out for another attempt, and records how that went.
 
-use super::{BODY_SIZE, CONTENTS, Held, IS_OPEN, MESSAGE_COLUMNS, ROW_COLUMNS, in_aggregate};
+use super::{BODY_SIZE, CONTENTS, Held, IS_ANY_QUEUED, IS_OPEN, MESSAGE_COLUMNS, ROW_COLUMNS, in_aggregate};
 use crate::outbox::{
     backoff,
     delivery::{Hold, HoldReason, Retry},
@@ -20,6 +20,13 @@ const BEGIN_READING: &str =
 /// What a batch needs of a message's state.
 const STATE_COLUMNS: &str = "seq, ordering_key, attempts, revision, id, table_name, row_id";
 
+/// The last waiting message of a full batch. The index keeps an entry for each message that was ever due until it is
+/// vacuumed, and a search from its start has to pass them all.
+pub struct Bookmark {
+    next_attempt_at: String,
+    seq: i64,
+}
+
 /// The first messages in that state whose time has come.
 fn first_due(state: &str, condition: &str, limit: u32) -> String {
     format!(
@@ -34,27 +41,31 @@ fn first_due(state: &str, condition: &str, limit: u32) -> String {
 fn batch_query() -> String {
     let is_free = "seq NOT IN (SELECT unnest($2))";
     let is_before_cutoff = "(attempts = 0 OR next_attempt_at <= $3::timestamptz) IS NOT FALSE";
+    let is_past_bookmark = "(next_attempt_at, seq) > (coalesce($4::timestamptz, '-infinity'), coalesce($5, 0))";
     let size = format!("{BODY_SIZE} + length(envelope)");
     format!(
         "WITH heads AS (
-             SELECT {STATE_COLUMNS}, row_number() OVER (ORDER BY state = 'waiting', next_attempt_at, seq) turn
+             SELECT {STATE_COLUMNS}, state, next_attempt_at,
+                    row_number() OVER (ORDER BY state = 'waiting', next_attempt_at, seq) turn
              FROM ({} UNION ALL {}) due ORDER BY turn LIMIT {BATCH_HEADS}),
          picked AS (
-             SELECT turn, 0 depth, true in_line, {STATE_COLUMNS} FROM heads
+             SELECT turn, CASE WHEN state = 'waiting' THEN next_attempt_at END waiting_since,
+                    0 depth, true in_line, {STATE_COLUMNS} FROM heads
              UNION ALL
-             SELECT turn, behind.* FROM heads, LATERAL (
+             SELECT turn, NULL, behind.* FROM heads, LATERAL (
                  SELECT row_number() OVER line depth, bool_and(state = 'queued' AND {is_free}) OVER line in_line,
                         {STATE_COLUMNS}
                  FROM outbox_cdc.held_messages WHERE {} AND seq > heads.seq WINDOW line AS (ORDER BY ordering_key, seq)
                  ORDER BY ordering_key, seq LIMIT {BATCH_MESSAGES} / (SELECT count(*) FROM heads) - 1) behind
-             WHERE heads.attempts = 0 AND heads.ordering_key IS NOT NULL AND in_line),
+             WHERE heads.attempts = 0 AND heads.ordering_key IS NOT NULL AND {IS_ANY_QUEUED} AND in_line),
          sized AS (
              SELECT revision, attempts, ordering_key, body, {MESSAGE_COLUMNS}, {ROW_COLUMNS}, depth, turn,
+                    CASE WHEN (SELECT count(*) FROM heads) = {BATCH_HEADS} THEN waiting_since::text END bookmark,
                     sum({size}) OVER (ORDER BY depth, turn ROWS UNBOUNDED PRECEDING) - ({size}) before
              FROM (SELECT * FROM picked ORDER BY depth, turn) h, {CONTENTS})
          SELECT * FROM sized WHERE before < {BATCH_BYTES} ORDER BY depth, turn",
         first_due("scheduled", is_free, BATCH_HEADS),
-        first_due("waiting", &format!("{is_free} AND {is_before_cutoff}"), BATCH_HEADS),
+        first_due("waiting", &format!("{is_free} AND {is_before_cutoff} AND {is_past_bookmark}"), BATCH_HEADS),
         in_aggregate("heads.ordering_key"),
     )
 }
@@ -68,16 +79,28 @@ impl Held<'_> {
     /// A bounded batch to try now, in order, without the messages that are `taken` already. The first message of an
     /// aggregate brings some of those behind it along, unless it has failed before. One that has failed counts only if it
     /// was due by `cutoff`, where that is given.
-    pub async fn due(&self, taken: &Vec<i64>, cutoff: Option<&str>) -> Result<Vec<(Message, Retry)>> {
+    ///
+    /// The search for waiting messages starts after the `bookmark`, and moves it. A message can come to wait before it,
+    /// so the caller has to drop it now and then.
+    pub async fn due(
+        &self,
+        taken: &Vec<i64>,
+        cutoff: Option<&str>,
+        bookmark: &mut Option<Bookmark>,
+    ) -> Result<Vec<(Message, Retry)>> {
+        let (time, seq) = bookmark.take().map(|it| (it.next_attempt_at, it.seq)).unzip();
         let read = async {
             let mut due = Vec::new();
-            for row in self.sql.rows(&batch_query(), &[&&**self.slot, taken, &cutoff]).await? {
+            for row in self.sql.rows(&batch_query(), &[&&**self.slot, taken, &cutoff, &time, &seq]).await? {
                 let retry = Retry {
                     seq: row.try_get("seq")?,
                     revision: row.try_get("revision")?,
                     attempts: row.try_get::<_, i32>("attempts")?.unsigned_abs(),
                     key: row.try_get("ordering_key")?,
                 };
+                if let Some(next_attempt_at) = row.try_get("bookmark")? {
+                    *bookmark = Some(Bookmark { next_attempt_at, seq: retry.seq });
+                }
                 due.push((self.whole_message(&row).await?, retry));
             }
             Ok(due)

@@ -17,8 +17,11 @@ mod waiting;
 
 use tokio_postgres::Row;
 
-pub use self::admin::{Filter, Listed};
 use self::envelope::Names;
+pub use self::{
+    admin::{Filter, Listed},
+    due::Bookmark,
+};
 use crate::{
     outbox::{
         Text,
@@ -42,6 +45,9 @@ const CONTENTS: &str = "LATERAL (SELECT * FROM outbox_cdc.held_contents WHERE se
 const BODY_SIZE: &str = "coalesce(parted_size, length(body))";
 /// The same as `closed_at IS NULL`, for a statement that must not go by the index of all open messages.
 const IS_OPEN: &str = "state NOT IN ('released', 'discarded')";
+/// Whether any message of the slot `$1` is behind another. If none is, no aggregate needs looking into.
+const IS_ANY_QUEUED: &str = "(SELECT true FROM outbox_cdc.held_messages
+                              WHERE slot = $1 AND closed_at IS NULL AND state = 'queued' ORDER BY slot, blocking LIMIT 1)";
 /// Statistics that say few messages are held would have Postgres fetch and sort a whole aggregate to find its first.
 const IN_INDEX_ORDER: &str = "SET LOCAL enable_bitmapscan = off";
 
@@ -143,7 +149,7 @@ impl Held<'_> {
         keys.dedup();
         let statement = format!(
             "UPDATE outbox_cdc.held_messages SET state = 'waiting', next_attempt_at = coalesce(next_attempt_at, now())
-             WHERE state = 'queued' AND seq = ANY(ARRAY(SELECT {} FROM unnest($2) key))",
+             WHERE state = 'queued' AND seq = ANY(ARRAY(SELECT {} FROM unnest($2) key WHERE {IS_ANY_QUEUED}))",
             first_in_aggregate("key")
         );
         self.sql.execute(&statement, &[&&**self.slot, &keys]).await?;
