@@ -98,3 +98,21 @@ fn mark_published_leaves_a_row_that_took_the_id_and_missed_the_slot_to_a_reset()
         assert_eq!(bodies(&scene, 1), ["\"new\""]);
     }
 }
+
+#[test]
+fn a_serial_id_that_starts_again_on_the_same_day_is_told_apart_by_its_payload() {
+    let scene = Scene::new();
+    scene.pg.run(
+        "DROP TABLE outbox_messages;
+         CREATE TABLE outbox_messages (id serial PRIMARY KEY, type text DEFAULT 'order.paid', payload text,
+                                       created_at date DEFAULT '2020-01-01', available_at timestamptz, sent_at timestamp);
+         INSERT INTO outbox_messages (payload, available_at) VALUES ('old', now() + interval '1 day')",
+    );
+    let flags = [&POLL[..], &["--sent-when", "sent_at"]].concat();
+    scene.drain(&flags);
+    scene.pg.run("TRUNCATE outbox_messages RESTART IDENTITY; INSERT INTO outbox_messages (payload) VALUES ('new')");
+    scene.run(&["held", "retry", "1", "--yes"]);
+    let _relay = scene.relay(&flags);
+    scene.pg.wait_until("(SELECT sent_at IS NOT NULL FROM outbox_messages)");
+    assert_eq!(bodies(&scene, 2), ["old", "new"]);
+}
