@@ -50,7 +50,7 @@ impl Transport {
             while interval.poll_tick(context).is_ready() {
                 is_overdue = self.last_heard.elapsed() > interval.period() * 5;
                 // Any other bytes serve as well, and a broker that is not reading needs no more.
-                if self.wire.output.is_empty() {
+                if !self.wire.has_unsent() {
                     self.wire.output.extend_from_slice(frame);
                 }
             }

@@ -110,7 +110,7 @@ impl Replication {
     }
 
     pub fn has_unsent(&self) -> bool {
-        !self.wire.output.is_empty()
+        self.wire.has_unsent()
     }
 
     /// Cancel-safe.

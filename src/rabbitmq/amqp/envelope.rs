@@ -4,7 +4,7 @@ use bytes::{BufMut, BytesMut};
 use compact_str::ToCompactString;
 
 use crate::{
-    net::wire::sized,
+    net::wire::{Wire, sized},
     outbox::{
         Text,
         headers::{Header, is_short_text},
@@ -26,16 +26,22 @@ const PERSISTENT: u8 = 2;
 type Written = Result<(), Refusal>;
 
 /// Appends all of the message or none of it. What would make the broker close the connection is refused.
-pub fn write(output: &mut BytesMut, channel: u16, frame_max: usize, message: &Message) -> Written {
-    let start = output.len();
-    let written = frames(output, channel, frame_max, message);
-    if written.is_err() {
-        output.truncate(start);
+pub fn write(wire: &mut Wire, channel: u16, frame_max: usize, message: &Message) -> Written {
+    let start = wire.output.len();
+    if let Err(refusal) = method_and_header(&mut wire.output, channel, frame_max, message) {
+        wire.output.truncate(start);
+        return Err(refusal);
     }
-    written
+    for chunk in message.body.chunks(frame_max - FRAME_OVERHEAD) {
+        start_frame(&mut wire.output, BODY_FRAME, channel);
+        wire.output.put_u32(chunk.len() as u32);
+        wire.append(&message.body, chunk);
+        wire.output.put_u8(FRAME_END);
+    }
+    Ok(())
 }
 
-fn frames(output: &mut BytesMut, channel: u16, frame_max: usize, message: &Message) -> Written {
+fn method_and_header(output: &mut BytesMut, channel: u16, frame_max: usize, message: &Message) -> Written {
     frame(output, METHOD_FRAME, channel, |output| {
         output.put_u16(BASIC_CLASS);
         output.put_u16(PUBLISH_METHOD);
@@ -53,11 +59,6 @@ fn frames(output: &mut BytesMut, channel: u16, frame_max: usize, message: &Messa
             Reason::TooLarge,
             format!("its headers take {size} bytes, and the broker's frame_max is {frame_max}"),
         ));
-    }
-    let chunks = message.body.chunks(frame_max - FRAME_OVERHEAD);
-    output.reserve(message.body.len() + chunks.len() * FRAME_OVERHEAD);
-    for chunk in chunks {
-        frame(output, BODY_FRAME, channel, |output| bytes(output, chunk))?;
     }
     Ok(())
 }
@@ -140,9 +141,13 @@ fn value(output: &mut BytesMut, header: &Header) -> Written {
 }
 
 pub fn check_short(what: &str, text: &str) -> Written {
-    let detail =
-        || format!("its {what} takes {} bytes, and AMQP allows {SHORT_TEXT_BYTES}, none of them NUL", text.len());
-    if is_short_text(text) { Ok(()) } else { Err(Refusal::new(Reason::Invalid, detail())) }
+    if is_short_text(text) { Ok(()) } else { Err(not_short(what, text)) }
+}
+
+#[cold]
+fn not_short(what: &str, text: &str) -> Refusal {
+    let detail = format!("its {what} takes {} bytes, and AMQP allows {SHORT_TEXT_BYTES}, none of them NUL", text.len());
+    Refusal::new(Reason::Invalid, detail)
 }
 
 fn short(output: &mut BytesMut, what: &str, text: &str) -> Written {
@@ -157,8 +162,12 @@ fn bytes(output: &mut BytesMut, bytes: &[u8]) -> Written {
 }
 
 fn frame(output: &mut BytesMut, kind: u8, channel: u16, content: impl FnOnce(&mut BytesMut) -> Written) -> Written {
-    output.put_u8(kind);
-    output.put_u16(channel);
+    start_frame(output, kind, channel);
     sized(output, content)?;
     bytes(output, &[FRAME_END])
+}
+
+fn start_frame(output: &mut BytesMut, kind: u8, channel: u16) {
+    let [high, low] = channel.to_be_bytes();
+    output.extend_from_slice(&[kind, high, low]);
 }

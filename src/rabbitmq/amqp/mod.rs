@@ -155,7 +155,7 @@ impl AmqpPublisher {
     }
 
     fn write(&mut self, number: u16, message: &Message) -> std::result::Result<(), Refusal> {
-        envelope::write(&mut self.connection.transport.wire.output, number, self.connection.frame_max, message)
+        envelope::write(&mut self.connection.transport.wire, number, self.connection.frame_max, message)
     }
 
     async fn declare(&mut self, name: &str, how: Declare) -> Result<Option<Refusal>> {
