@@ -20,7 +20,7 @@ use tokio_postgres::{
     AsyncMessage, Client, Connection, Row,
     types::{FromSqlOwned, ToSql, Type},
 };
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{parameter::Parameter, session};
 use crate::outbox::failure::{Failure, Result};
@@ -45,6 +45,7 @@ pub struct Sql {
     local_settings: Option<String>,
     in_transaction: AtomicBool,
     notified: Arc<Notify>,
+    closed: CancellationToken,
     _connection: AbortOnDropHandle<()>,
 }
 
@@ -60,7 +61,10 @@ impl Sql {
     {
         let notified = Arc::new(Notify::new());
         let notify = notified.clone();
+        let closed = CancellationToken::new();
+        let close = closed.clone().drop_guard();
         let serve = async move {
+            let _close = close;
             // The client hears of an error by itself, when the connection is dropped.
             while let Some(Ok(message)) = poll_fn(|context| connection.poll_message(context)).await {
                 if matches!(message, AsyncMessage::Notification(_)) {
@@ -75,6 +79,7 @@ impl Sql {
             local_settings: None,
             in_transaction: AtomicBool::new(false),
             notified,
+            closed,
             _connection: AbortOnDropHandle::new(tokio::spawn(serve)),
         }
     }
@@ -87,6 +92,11 @@ impl Sql {
     /// Ends when a channel that this session listens on has been notified since the last call.
     pub async fn notified(&self) {
         self.notified.notified().await;
+    }
+
+    /// Ends when the server or the network has closed the connection.
+    pub async fn closed(&self) {
+        self.closed.cancelled().await;
     }
 
     pub async fn rows(&self, query: &str, parameters: Parameters<'_>) -> Result<Vec<Row>> {

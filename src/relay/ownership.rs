@@ -89,8 +89,13 @@ impl Ownership {
     /// Ends if the right is lost, or its connection is. That also frees a Postgres that is shutting down, which closes
     /// ordinary sessions first and then waits for the walsender.
     pub async fn guard(&self, stop: &CancellationToken) -> Failure {
+        let sql = match self {
+            Self::Lock(lock) => &lock.sql,
+            Self::Lease(_, sql) => sql,
+        };
         loop {
-            tokio::time::sleep(GUARD_POLL).await;
+            // What is sent from then on cannot be recorded, and would be sent again.
+            tokio::time::timeout(GUARD_POLL, sql.closed()).await.ok();
             if let Err(failure) = self.check(stop).await {
                 return failure;
             }

@@ -254,6 +254,29 @@ fn a_postgres_crash_repeats_nothing_that_the_relay_had_recorded() {
 }
 
 #[test]
+fn a_relay_that_has_lost_postgres_does_not_go_on_sending_what_it_cannot_record() {
+    let mut scene = Scene::new();
+    let broker = scene.proxy_broker();
+    let relay = scene.relay(&["--max-in-flight", "100"]);
+    scene.insert(1..=1);
+    scene.wait_until_confirmed();
+    broker.set(Mode::Frozen);
+    scene.insert_with(2..=300, &ONE_AGGREGATE);
+    relay.wait_for_metric("pending_messages", |count| count == 100.0);
+    relay.signal(Signal::STOP);
+    scene.pg.stop("immediate");
+    broker.set(Mode::Open);
+    wait_for("the message in flight", || scene.queue.depth() == 2);
+
+    relay.signal(Signal::CONT);
+    relay.wait_for_log("connecting to Postgres again");
+    scene.pg.resume();
+    // The one in flight, and the next if the relay hears from the broker first.
+    let duplicates = scene.expect(1..=300);
+    assert!(duplicates <= 2, "{duplicates} duplicates");
+}
+
+#[test]
 fn one_message_of_an_aggregate_is_in_flight_unless_a_flag_allows_more() {
     let cases: [(&[&str], f64); 4] = [
         (&[], 1.0),
