@@ -167,7 +167,7 @@ CASES = [
         "the application's commit rate and WAL, table and tableless",
         "commits",
         commit_cost,
-        (*ALONE, POLLER),
+        (*ALONE, DEBEZIUM_TUNED, WALSENDER_LIMIT, POLLER),
         RELEASES,
     ),
     Case(

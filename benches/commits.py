@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
+import limits
 import meter
 from contenders import Bench
 from database import EVENT_TYPE, Backlog, Database, headers, insert, payload
-from results import NO_RELAY, POLLER, Record
+from results import NO_RELAY, OURS, WALSENDER_LIMIT, Record
 from sinks import Queue
 
 SECONDS = 2
@@ -22,7 +23,7 @@ EVENTS = {
 def commit_cost(bench: Bench, contenders: Sequence[str]) -> Iterator[Record]:
     for kind in EVENTS:
         for contender in (NO_RELAY, *contenders):
-            if kind == "table" or contender != POLLER:
+            if kind == "table" or contender in (NO_RELAY, *OURS):
                 figures = measure(bench, kind, contender)
                 reference = f"table, {NO_RELAY}"
                 yield {"step": f"{kind}, {contender}", "contender": contender, "reference_step": reference, **figures}
@@ -35,7 +36,9 @@ def measure(bench: Bench, kind: str, contender: str) -> Record:
             database.apply("emit.sql")
             flags = ["--message-prefix", "outbox"]
         relay = None
-        if contender != NO_RELAY:
+        if contender == WALSENDER_LIMIT:
+            running.enter_context(limits.discarding_reader(database))
+        elif contender != NO_RELAY:
             bench.prepare(database, contender, flags=flags)
             relay = running.enter_context(bench.relay(contender, flags=flags))
             database.execute(EVENTS[kind].replace(":n::int", "1"))

@@ -15,7 +15,7 @@ import stream_socket
 from contenders import Route, slot_name
 from database import Backlog, Database, filler
 from harness.network import HOST
-from harness.process import Failure
+from harness.process import Failure, wait_for
 from results import RATE, WALSENDER_LIMIT, Record
 from servers import Link, Servers
 from sinks import EXCHANGE, Sink, Stream
@@ -151,3 +151,16 @@ def read_slot(database: Database, backlog: Backlog, small_buffer: bool) -> float
         # One read had the whole span, as it does at a small scale.
         warm = samples[0]
     return (done[0] - warm[0]) / received * backlog.messages / (done[1] - warm[1])
+
+
+@contextlib.contextmanager
+def discarding_reader(database: Database) -> Iterator[None]:
+    """Follows a new slot and publishes nothing. No relay that reads the WAL as it comes costs the application less."""
+    slot = slot_name(WALSENDER_LIMIT)
+    database.create_slot(slot)
+    options = ["--option=proto_version=1", f"--option=publication_names={slot}", "--fsync-interval=0"]
+    command = ["pg_recvlogical", "--start", f"--slot={slot}", *options, "--file=/dev/null", f"--dbname={database.url}"]
+    with database.servers.spawn(command) as reader:
+        wait_for(lambda: database.value("SELECT active FROM pg_replication_slots"), "pg_recvlogical to connect")
+        yield
+        reader.check()
