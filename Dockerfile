@@ -2,7 +2,7 @@ FROM rust:1.95-slim-trixie AS build
 # Debian drops superseded versions from its mirrors, so a pinned one would break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends libssl-dev pkg-config \
+    && apt-get install -y --no-install-recommends libssl-dev make pkg-config \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /build
 COPY . .

@@ -30,9 +30,10 @@ conda_install() {
   echo "$prefix/bin"
 }
 
-# need_openssl installs what the build needs to link against the system's OpenSSL.
-need_openssl() {
+# need_build_tools installs what the build needs: the system's OpenSSL to link against, and make for jemalloc.
+need_build_tools() {
   pkg-config --exists openssl 2>/dev/null || debian_install libssl-dev pkg-config
+  command -v make >/dev/null || debian_install make
 }
 
 # debian_install PACKAGE... installs without starting the packages' system services.

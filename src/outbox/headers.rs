@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{
-    Text,
+    Text, has_nul,
     message::{Message, Part, SHORT_TEXT_BYTES},
     role::same_name,
     value::Problem,
@@ -61,6 +61,10 @@ impl Header {
 
     fn parse(json: &str, depth: usize) -> Self {
         let parsed = match json.as_bytes().first() {
+            // Within a value that was parsed, a string without escapes is what stands between its quotes.
+            Some(b'"') if depth > 0 && memchr::memchr(b'\\', json.as_bytes()).is_none() => {
+                json.get(1..json.len() - 1).map(|text| Self::Text(text.into()))
+            }
             Some(b'"') => serde_json::from_str(json).ok().map(Self::Text),
             Some(b'{') if depth < MAX_DEPTH => {
                 let fits = |fields: &Headers| depth == 0 || fields.iter().all(|(name, _)| is_short_text(name));
@@ -125,7 +129,7 @@ impl Header {
 
 /// Whether AMQP can carry the text as an id, a name or a routing key.
 pub fn is_short_text(text: &str) -> bool {
-    text.len() <= SHORT_TEXT_BYTES && !text.contains('\0')
+    text.len() <= SHORT_TEXT_BYTES && !has_nul(text)
 }
 
 /// Counts the commas outside strings, so that nothing is built for a column that will be refused.
@@ -152,7 +156,11 @@ fn has_too_many_values(json: &str) -> bool {
 /// A JSON object's fields. Of two with one name the last counts, as in `jsonb`.
 fn object(json: &str, depth: usize) -> Option<Headers> {
     let Fields(fields) = serde_json::from_str(json).ok()?;
-    Some(fields.into_iter().map(|(name, value)| (name, Header::parse(value.get(), depth))).collect())
+    let mut headers = Headers::with_capacity(fields.len());
+    for (name, value) in fields {
+        headers.push((name, Header::parse(value.get(), depth)));
+    }
+    Some(headers)
 }
 
 #[derive(Deserialize)]

@@ -1,6 +1,6 @@
 //! A message as it is published, whichever path it took and whichever protocol carries it.
 
-use std::{fmt, io::Read};
+use std::fmt;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ use super::{
 pub const SHORT_TEXT_BYTES: usize = 255;
 
 /// Parts the names in a hash, since none of them can hold it.
-const SEPARATOR: &[u8] = b"\0";
+const SEPARATOR: u8 = 0;
 
 /// Names an aggregate. Two aggregates that collide merely share one order.
 pub type OrderingKey = i64;
@@ -113,12 +113,11 @@ impl Message {
     pub fn ordering_key(&self) -> Option<OrderingKey> {
         let id = self.aggregate_id.as_ref()?.as_bytes();
         let kind = self.aggregate_type.as_deref().unwrap_or_default().as_bytes();
-        let aggregate = kind.chain(SEPARATOR).chain(id);
-        let hash = match &self.tenant {
-            Some(tenant) => stable_hash(tenant.as_bytes().chain(SEPARATOR).chain(aggregate)),
-            None => stable_hash(aggregate),
+        let name = match &self.tenant {
+            Some(tenant) => [tenant.as_bytes(), kind, id].join(&SEPARATOR),
+            None => [kind, id].join(&SEPARATOR),
         };
-        Some(hash as OrderingKey)
+        Some(stable_hash(&name) as OrderingKey)
     }
 
     /// Whether its row is in one of the tables. `None` stands for all, and takes in tableless messages too.
@@ -216,7 +215,7 @@ mod tests {
             message.tenant = tenant.map(Text::from);
             message.ordering_key().unwrap()
         };
-        assert_eq!(key(None), stable_hash(&b"order\x007"[..]) as i64);
+        assert_eq!(key(None), murmur3::murmur3_x64_128(&mut &b"order\x007"[..], 0).unwrap() as i64);
         assert_ne!(key(Some("a")), key(Some("b")));
         assert_ne!(key(Some("a")), key(None));
     }

@@ -37,9 +37,13 @@ mod value;
 pub type Text = compact_str::CompactString;
 
 /// A hash that is stored or sent, and so must not change between releases or machines.
-pub fn stable_hash(mut bytes: impl std::io::Read) -> u64 {
-    // Every caller reads from memory, which cannot fail.
-    murmur3::murmur3_x64_128(&mut bytes, 0).unwrap_or_default() as u64
+pub fn stable_hash(bytes: &[u8]) -> u64 {
+    murmur3::murmur3_x64_128_of_slice(bytes, 0) as u64
+}
+
+/// For short text, a scan without a branch is quicker than a search.
+fn has_nul(text: &str) -> bool {
+    text.bytes().fold(false, |has_nul, byte| has_nul | (byte == 0))
 }
 
 /// Users' text with its control characters escaped, so that it cannot drive a terminal.

@@ -6,8 +6,6 @@
 //! then says which message it saw last, and the relay can check that its own WAL holds that very
 //! message at that number before it relies on deduplication.
 
-use std::io::Read;
-
 use serde::{Deserialize, Serialize};
 
 use super::{message::Message, stable_hash};
@@ -28,7 +26,7 @@ pub struct Hole {
 pub fn of(message: &Message) -> u64 {
     let (commit, index) = message.position.map_or((0, 0), |position| (position.commit.0, position.index));
     let identity = [commit, index, message.timestamp as u64].map(u64::to_be_bytes);
-    let check = stable_hash(identity.as_flattened().chain(message.id.as_bytes()));
+    let check = stable_hash(&[identity.as_flattened(), message.id.as_bytes()].concat());
     message.sequence << CHECK_BITS | check & ((1 << CHECK_BITS) - 1)
 }
 

@@ -10,10 +10,13 @@ use std::sync::Arc;
 use md5::{Digest, Md5};
 use serde::{Deserialize, Serialize};
 
-use super::{Text, role::Kind};
+use super::role::Kind;
 
 /// A checksum covers this much of each end of a payload.
 pub const CHECKSUM_BYTES: usize = 1024;
+
+/// Has room for a uuid or a time, so that a key needs no allocation.
+pub type KeyText = smallstr::SmallString<[u8; 40]>;
 
 /// What a receipt says about the row that a message was made from. Held messages store it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,10 +24,10 @@ pub struct RowKey {
     /// The name under which the slot knows the table.
     pub table: Arc<str>,
     /// The id column as Postgres renders it, whatever the message's id is.
-    pub id: Text,
+    pub id: KeyText,
     pub id_kind: IdKind,
     /// The creation time as Postgres renders it.
-    pub created: Option<Text>,
+    pub created: Option<KeyText>,
     pub checksum: Option<i32>,
 }
 

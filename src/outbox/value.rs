@@ -33,7 +33,7 @@ impl<'a> Value<'a> {
             let digits = rendered.strip_prefix(b"\\x").ok_or(UNREADABLE)?;
             return hex::decode(digits).map(Self::Bytes).map_err(|_| UNREADABLE);
         }
-        let text = str::from_utf8(rendered).map_err(|_| NOT_UTF8)?;
+        let text = simdutf8::basic::from_utf8(rendered).map_err(|_| NOT_UTF8)?;
         Ok(match kind {
             Kind::Json => Self::Json(text.into()),
             Kind::Padded => Self::Text(text.trim_end_matches(' ').into()),

@@ -118,7 +118,7 @@ impl Messages<'_> {
             match self.reader.buffered()? {
                 Some(Event::Message(message)) => {
                     let is_in_time = message.position.is_some_and(|position| position.passed_at() <= self.end);
-                    return Ok(is_in_time.then_some(message));
+                    return Ok(is_in_time.then_some(*message));
                 }
                 Some(Event::Commit(checkpoint) | Event::Reached { checkpoint, .. })
                     if checkpoint.lsn >= self.end && !self.reader.in_transaction() =>

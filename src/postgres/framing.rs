@@ -10,6 +10,8 @@ use crate::{
 
 /// Postgres builds no message above 1 GiB, so a longer one is noise.
 const MAX_FRAME_BYTES: usize = 1 << 30;
+/// A message's tag and length.
+const HEAD_BYTES: usize = 5;
 const MAX_GROWTH: usize = 32;
 
 pub enum Frame {
@@ -43,7 +45,7 @@ impl From<Malformed> for Failure {
 /// Takes the first message out of `input`, if it is all there.
 pub fn split(input: &mut BytesMut) -> Result<Option<Frame>, Malformed> {
     // The library's parser reserves whatever length is announced, and does not know CopyBothResponse.
-    let Some((&tag, length)) = input.first().zip(input.get(1..5)) else { return Ok(None) };
+    let Some((&tag, length)) = input.first().zip(input.get(1..HEAD_BYTES)) else { return Ok(None) };
     let length = (&*length).get_u32() as usize;
     if !(4..=MAX_FRAME_BYTES).contains(&length) {
         return Err(Malformed("a message has an impossible length"));
@@ -62,7 +64,7 @@ pub fn split(input: &mut BytesMut) -> Result<Option<Frame>, Malformed> {
     }
     match tag {
         b'W' => Ok(Some(Frame::CopyBoth)),
-        b'd' => copy_data(frame.freeze().split_off(5)).map(Some),
+        b'd' => copy_data(frame.freeze()).map(Some),
         _ => match backend::Message::parse(&mut frame) {
             Ok(Some(message)) => Ok(Some(Frame::Other(message))),
             _ => Err(Malformed("a message is of an unknown kind")),
@@ -71,6 +73,7 @@ pub fn split(input: &mut BytesMut) -> Result<Option<Frame>, Malformed> {
 }
 
 fn copy_data(mut body: Bytes) -> Result<Frame, Malformed> {
+    body.advance(HEAD_BYTES);
     let (kind, position, _) = (body.try_get_u8()?, Lsn(body.try_get_u64()?), body.try_get_u64()?);
     match kind {
         b'w' => Ok(body.try_get_u64().map(|_sent_at| Frame::Data(body, position))?),

@@ -43,6 +43,7 @@ elements! {
     f64 => FLOAT8, FLOAT8_ARRAY;
     &[u8] => BYTEA, BYTEA_ARRAY;
     Vec<u8> => BYTEA, BYTEA_ARRAY;
+    uuid::Uuid => UUID, UUID_ARRAY;
     PgLsn => PG_LSN, PG_LSN_ARRAY;
 }
 
@@ -70,7 +71,7 @@ pub fn array_literal<'a>(items: impl IntoIterator<Item = &'a str>) -> String {
             literal.push(',');
         }
         literal.push('"');
-        if item.contains('"') || item.contains('\\') {
+        if memchr::memchr2(b'"', b'\\', item.as_bytes()).is_some() {
             literal.push_str(&item.replace('\\', "\\\\").replace('"', "\\\""));
         } else {
             literal.push_str(item);

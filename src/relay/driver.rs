@@ -21,6 +21,9 @@ use crate::{
     rabbitmq::{Event, Publisher},
 };
 
+/// So many are published while they are still in the CPU's caches.
+const EVENTS_PER_READ: usize = 64;
+
 pub struct Pipeline<'a, 'link, S> {
     pub source: &'a mut S,
     pub link: &'a mut Link<'link>,
@@ -66,8 +69,16 @@ impl<S: Source> Driver<'_, '_, '_, S> {
         let mut timer = std::pin::pin!(tokio::time::sleep_until(Instant::now().into()));
         loop {
             let now = Instant::now();
-            self.read(now)?;
+            // Settled messages go first, so that new ones take over memory that is still in the CPU's caches.
+            if let Some(ending) = self.act(now).await? {
+                return Ok(ending);
+            }
             self.publish(now);
+            let mut may_have_more = true;
+            while may_have_more {
+                may_have_more = self.read_some(now)?;
+                self.publish(now);
+            }
             if let Some(ending) = self.act(now).await? {
                 return Ok(ending);
             }
@@ -94,11 +105,15 @@ impl<S: Source> Driver<'_, '_, '_, S> {
         }
     }
 
-    fn read(&mut self, now: Instant) -> Result<()> {
-        while self.delivery.wants_input() {
+    /// Returns whether there may be more to read at once.
+    fn read_some(&mut self, now: Instant) -> Result<bool> {
+        for _ in 0..EVENTS_PER_READ {
+            if !self.delivery.wants_input() {
+                return Ok(false);
+            }
             match self.pipeline.source.next() {
                 Ok(Some(event)) => self.delivery.on_source(event, now),
-                Ok(None) => break,
+                Ok(None) => return Ok(false),
                 Err(failure @ Failure::Unmappable(_)) => {
                     tracing::warn!("{failure}; stopping once the messages before it are delivered");
                     self.last_failure = Some(failure);
@@ -107,7 +122,7 @@ impl<S: Source> Driver<'_, '_, '_, S> {
                 Err(failure) => return Err(failure),
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     fn publish(&mut self, now: Instant) {

@@ -17,19 +17,20 @@ pub(super) enum State {
     Refused,
     /// On its way into the store.
     Holding {
-        reason: HoldReason,
+        reason: Box<HoldReason>,
         is_blocking: bool,
     },
     Done,
 }
 
+/// What few messages have is boxed, because a window of small entries stays in the CPU's caches.
 #[derive(Debug)]
 pub struct Entry {
-    pub message: Message,
+    pub message: Box<Message>,
     /// How often it has been sent, or refused unsent.
     pub attempts: u32,
     /// The latest refusal.
-    pub refusal: Option<Refusal>,
+    pub refusal: Option<Box<Refusal>>,
     pub retry: Option<Retry>,
     pub read_at: Instant,
     /// `None` if it owes no order to any other message.
@@ -39,10 +40,10 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub(super) fn new(message: Message, retry: Option<Retry>, now: Instant) -> Self {
+    pub(super) fn new(message: Box<Message>, retry: Option<Retry>, now: Instant) -> Self {
         let state = match (message.is_left_out, message.scheduled_for) {
             (true, _) => State::Done,
-            (false, Some(_)) => State::Holding { reason: HoldReason::Scheduled, is_blocking: false },
+            (false, Some(_)) => State::Holding { reason: HoldReason::Scheduled.into(), is_blocking: false },
             (false, None) => State::Queued,
         };
         let key = retry.map_or_else(|| message.ordering_key(), |retry| retry.key).filter(|_| state == State::Queued);

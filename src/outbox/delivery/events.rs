@@ -14,9 +14,9 @@ use crate::outbox::{
 #[derive(Debug)]
 pub enum SourceEvent {
     Begin,
-    Message(Message),
+    Message(Box<Message>),
     /// A held message that is due for another attempt.
-    Retry(Message, Retry),
+    Retry(Box<Message>, Retry),
     Commit(Checkpoint),
     /// The source has handed over everything up to here, unless a transaction is open.
     Reached(Checkpoint),
@@ -151,7 +151,6 @@ pub enum Ending {
 }
 
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "most actions are settled messages")]
 pub enum Action {
     Connect,
     /// The broker has left every message in flight unanswered for this long. Answer with [`BrokerEvent::Lost`].

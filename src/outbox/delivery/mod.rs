@@ -55,12 +55,9 @@ mod slowdown;
 mod tests;
 mod window;
 
-use std::{
-    collections::{HashSet, VecDeque},
-    mem,
-    sync::Arc,
-    time::Instant,
-};
+use std::{collections::VecDeque, mem, sync::Arc, time::Instant};
+
+use foldhash::HashSet;
 
 pub use self::{
     entry::Entry,
@@ -157,7 +154,7 @@ impl Delivery {
             recorded: start,
             confirmed: None,
             receipts: Vec::new(),
-            receipt_tables: HashSet::new(),
+            receipt_tables: HashSet::default(),
             store: Store::Idle,
             store_failures: 0,
             link: Link::new(now),
@@ -192,7 +189,7 @@ impl Delivery {
             State::Stopping { .. } => self.in_transaction && !self.source_has_ended,
             _ => false,
         };
-        is_reading && self.window.has_room() && self.receipts.len() < MAX_UNSAVED_RECEIPTS
+        is_reading && self.window.wants_more() && self.receipts.len() < MAX_UNSAVED_RECEIPTS
     }
 
     pub fn on_source(&mut self, event: SourceEvent, now: Instant) {
@@ -295,6 +292,8 @@ impl Delivery {
 
     pub fn poll_action(&mut self, now: Instant) -> Option<Action> {
         if self.actions.is_empty() {
+            // The ring starts over at its beginning, which is still in the CPU's caches.
+            self.actions.clear();
             self.advance_state(now);
             self.make_request(now);
         }
@@ -316,7 +315,7 @@ impl Delivery {
         request.into_iter().chain(sending.into_iter().filter(|_| self.is_sending())).flatten().min()
     }
 
-    fn admit(&mut self, message: Message, retry: Option<Retry>, now: Instant) {
+    fn admit(&mut self, message: Box<Message>, retry: Option<Retry>, now: Instant) {
         let ticket = self.window.next_ticket();
         let is_left_out = message.is_left_out;
         self.outcomes.push_back(None);
@@ -430,12 +429,13 @@ impl Delivery {
             Store::Failed(request, retry_at) if *retry_at <= now => request.clone(),
             Store::Failed(..) | Store::Busy(_) => return,
             Store::Idle if is_due(self.check_at()) => {
-                Request::Check(self.window.stuck().map(|entry| Box::new(entry.message.clone())))
+                Request::Check(self.window.stuck().map(|entry| entry.message.clone()))
             }
             Store::Idle if is_due(self.save_at()) => {
                 self.schedule.saved_at = now;
                 self.receipt_tables.clear();
-                let receipts = mem::take(&mut self.receipts);
+                let next_receipts = Vec::with_capacity(self.receipts.len());
+                let receipts = mem::replace(&mut self.receipts, next_receipts);
                 Request::Save(Arc::new(Save { checkpoint: self.settled, receipts, holds: self.window.holds() }))
             }
             Store::Idle => match self.window.to_look_up().filter(|_| self.is_sending()) {

@@ -1,6 +1,6 @@
 //! How many messages may be in flight together, given how likely the broker is to refuse one.
 
-use std::collections::HashSet;
+use foldhash::HashSet;
 
 use crate::outbox::cursor::Ticket;
 
@@ -24,7 +24,7 @@ pub struct Pipelining {
 
 impl Default for Pipelining {
     fn default() -> Self {
-        Self { known_routes: HashSet::new(), novelty: 0, limit: usize::MAX, suspects_below: 0 }
+        Self { known_routes: HashSet::default(), novelty: 0, limit: usize::MAX, suspects_below: 0 }
     }
 }
 

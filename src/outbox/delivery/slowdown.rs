@@ -5,8 +5,6 @@ use std::time::{Duration, Instant};
 use super::window::Window;
 
 const PERIOD: Duration = Duration::from_secs(1);
-/// With more than this in flight, the broker is kept busy and the rule costs little.
-const FEW_IN_FLIGHT: usize = 128;
 
 #[derive(Debug)]
 pub struct Slowdown {
@@ -38,7 +36,7 @@ impl Slowdown {
         }
         let has_backlog = !window.has_room() || window.oldest().is_some_and(|entry| now - entry.read_at > PERIOD / 2);
         self.verdicts += 1;
-        if has_backlog && window.waits_for_aggregate() && window.in_flight() < FEW_IN_FLIGHT {
+        if has_backlog && window.waits_for_aggregate() && !window.keeps_broker_busy() {
             self.awaited += 1;
         }
     }

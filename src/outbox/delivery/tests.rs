@@ -29,7 +29,7 @@ impl Bench {
 
     fn read(&mut self, aggregate: u64, route: u64) {
         let message = Message { aggregate_id: Some(aggregate.to_string().into()), route, ..Message::default() };
-        self.delivery.on_source(SourceEvent::Message(message), self.now);
+        self.delivery.on_source(SourceEvent::Message(message.into()), self.now);
     }
 
     /// Returns how many messages were in flight.

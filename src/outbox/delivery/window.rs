@@ -20,7 +20,7 @@ use std::{
 };
 
 use super::{
-    aggregates::Aggregates,
+    aggregates::{Aggregate, Aggregates},
     entry::{Entry, State},
     events::{Hold, HoldReason, Retry},
     holding::Holding,
@@ -34,6 +34,8 @@ use crate::outbox::{
     refusal::{Reason, Refusal},
     stable_hash,
 };
+
+const PLENTY_IN_FLIGHT: usize = 128;
 
 #[derive(Debug)]
 pub struct Window {
@@ -108,6 +110,15 @@ impl Window {
         self.entries.len() < self.rules.max_messages && self.bytes < self.rules.max_bytes
     }
 
+    /// While the broker has plenty to do, a message that is read early only waits, and drops out of the CPU's caches.
+    pub fn wants_more(&self) -> bool {
+        self.has_room() && !(self.waits_for_aggregate && self.keeps_broker_busy())
+    }
+
+    pub fn keeps_broker_busy(&self) -> bool {
+        self.in_flight >= PLENTY_IN_FLIGHT
+    }
+
     pub fn oldest(&self) -> Option<&Entry> {
         self.entries.front()
     }
@@ -123,7 +134,7 @@ impl Window {
 
     /// The oldest message that has been refused and is to be sent again.
     pub fn first_refused(&self) -> Option<(&Entry, &Refusal)> {
-        self.entries.iter().filter(|entry| entry.is_open()).find_map(|entry| Some((entry, entry.refusal.as_ref()?)))
+        self.entries.iter().filter(|entry| entry.is_open()).find_map(|entry| Some((entry, entry.refusal.as_deref()?)))
     }
 
     pub fn waits_for_aggregate(&self) -> bool {
@@ -139,7 +150,7 @@ impl Window {
         self.first + self.entries.len() as u64
     }
 
-    pub fn push(&mut self, message: Message, retry: Option<Retry>, now: Instant) {
+    pub fn push(&mut self, message: Box<Message>, retry: Option<Retry>, now: Instant) {
         let ticket = self.next_ticket();
         let entry = Entry::new(message, retry, now);
         if entry.is_open() {
@@ -211,7 +222,7 @@ impl Window {
                         self.waits_for_aggregate = true;
                         return None;
                     }
-                    aggregate.parked.push_back(ticket);
+                    aggregate.park(ticket);
                     self.ready.remove(&ticket);
                     continue;
                 }
@@ -243,7 +254,7 @@ impl Window {
         if !self.take_from_flight(ticket) {
             return false;
         }
-        self.at_mut(ticket).refusal = Some(refusal.clone());
+        self.at_mut(ticket).refusal = Some(refusal.clone().into());
         if self.rules.policy == Policy::Wait {
             self.at_mut(ticket).state = State::Refused;
             self.is_halted = true;
@@ -284,7 +295,7 @@ impl Window {
     /// An operator asked for the stuck message to be held. Declined while a retry of it is in flight.
     pub fn hold_stuck(&mut self) {
         let Some(Entry { state: State::Queued, refusal: Some(refusal), .. }) = self.stuck() else { return };
-        let reason = HoldReason::Refused(refusal.clone());
+        let reason = HoldReason::Refused(Refusal::clone(refusal));
         self.retry_at = None;
         self.ready.remove(&self.first);
         self.start_holding(self.first, reason, false);
@@ -300,7 +311,7 @@ impl Window {
             let Entry { message, state: State::Holding { reason, is_blocking }, retry, .. } = self.at(*ticket) else {
                 return None;
             };
-            let (message, reason) = (message.clone(), reason.clone());
+            let (message, reason) = (Message::clone(message), HoldReason::clone(reason));
             Some(Hold { ticket: *ticket, message, reason, is_blocking: *is_blocking, retry: *retry })
         });
         holds.collect()
@@ -312,7 +323,7 @@ impl Window {
         let next_ticket = self.next_ticket();
         let key = self.at(hold.ticket).key.filter(|_| hold.is_blocking);
         if let Some(aggregate) = self.aggregates.get(key) {
-            aggregate.unstored.remove(&hold.ticket);
+            aggregate.stored(hold.ticket);
             aggregate.held_below = next_ticket;
             // Retries come from the store, in its own order, and must not be held behind themselves.
             self.has_held |= hold.retry.is_none();
@@ -363,11 +374,11 @@ impl Window {
     }
 
     fn start_holding(&mut self, ticket: Ticket, reason: HoldReason, is_blocking: bool) {
-        self.at_mut(ticket).state = State::Holding { reason, is_blocking };
+        self.at_mut(ticket).state = State::Holding { reason: reason.into(), is_blocking };
         self.holding.insert(ticket);
         self.advance_first_open();
         if let Some(aggregate) = self.aggregates.get(self.at(ticket).key.filter(|_| is_blocking)) {
-            aggregate.unstored.insert(ticket);
+            aggregate.start_holding(ticket);
         }
         self.pass_turn(ticket);
     }
@@ -381,7 +392,7 @@ impl Window {
 
     fn pass_turn(&mut self, ticket: Ticket) {
         let aggregate = self.aggregates.get(self.at(ticket).key);
-        if let Some(next) = aggregate.and_then(|aggregate| aggregate.parked.pop_front()) {
+        if let Some(next) = aggregate.and_then(Aggregate::unpark) {
             self.ready.insert(next);
         }
     }

@@ -7,7 +7,7 @@ mod tests;
 use std::{
     borrow::Cow,
     fmt,
-    hash::{DefaultHasher, Hash, Hasher},
+    hash::{BuildHasher, Hash, Hasher},
 };
 
 use bytes::Bytes;
@@ -22,7 +22,7 @@ use super::{
     lsn::Position,
     message::{Message, Part},
     property,
-    receipt::{self, IdKind, RowKey},
+    receipt::{self, IdKind, KeyText, RowKey},
     role::{Kind, Role},
     schedule,
     value::{MISSING, NOT_JSON, NULL, Problem, Value},
@@ -77,7 +77,7 @@ impl Layout {
 /// A row whose id is NULL, or is not UTF-8, has no key.
 fn key(row: &Row) -> Option<RowKey> {
     let layout = row.layout;
-    let text = |role| str::from_utf8(row.rendered(role)?).ok().map(Text::from);
+    let text = |role| str::from_utf8(row.rendered(role)?).ok().map(KeyText::from);
     let id_kind = IdKind::of(layout.columns[layout.index_of(Role::Id)?].kind);
     let needs_checksum = id_kind.needs_checksum(layout.index_of(Role::CreatedAt).is_some());
     Some(RowKey {
@@ -115,7 +115,7 @@ impl Draft<'_> {
         if self.message.id.is_empty() {
             self.message.add_defect(Part::Destination, "its id is NULL or empty".into());
             self.message.id = match (&self.message.row, self.origin.position) {
-                (Some(key), _) if !key.id.trim().is_empty() => key.id.clone(),
+                (Some(key), _) if !key.id.trim().is_empty() => key.id.as_str().into(),
                 (_, Some(position)) => position.to_compact_string(),
                 _ => "(no id)".into(),
             };
@@ -164,31 +164,30 @@ impl Draft<'_> {
         self.or_defect(Part::Headers, "table of headers", reading)
     }
 
-    fn version(&mut self, role: Role) -> Option<Header> {
+    fn add_version(&mut self, name: &'static str, role: Role) {
         let is_computed = self.row.is_computed(role);
         let reading = self.row.role(role, |value| match value {
             // A template has no other way to write a number.
             Value::Text(digits) if is_computed && digits.parse::<i64>().is_ok() => Value::Number(digits).into_header(),
             other => other.into_header(),
         });
-        self.or_defect(Part::Row, role, reading)
+        let version = self.or_defect(Part::Row, role, reading);
+        self.add_header(name, version);
     }
 
     fn add_standard_headers(&mut self) {
-        let text = |value: &Option<Text>| value.clone().map(Header::Text);
-        let standard = [
-            ("event_type", text(&self.message.event_type)),
-            ("event_version", self.version(Role::EventVersion)),
-            ("aggregate_type", text(&self.message.aggregate_type)),
-            ("aggregate_id", text(&self.message.aggregate_id)),
-            ("aggregate_version", self.version(Role::AggregateVersion)),
-            ("outbox_position", self.origin.position.map(|position| Header::Text(position.to_compact_string()))),
-            ("outbox_replay", self.origin.replay.map(|mark| Header::Text(mark.into()))),
-        ];
-        for (name, value) in standard {
-            if let Some(value) = value {
-                self.message.own_headers.push((Text::const_new(name), value));
-            }
+        self.add_header("event_type", self.message.event_type.clone().map(Header::Text));
+        self.add_version("event_version", Role::EventVersion);
+        self.add_header("aggregate_type", self.message.aggregate_type.clone().map(Header::Text));
+        self.add_header("aggregate_id", self.message.aggregate_id.clone().map(Header::Text));
+        self.add_version("aggregate_version", Role::AggregateVersion);
+        self.add_header("outbox_position", self.origin.position.map(|at| Header::Text(at.to_compact_string())));
+        self.add_header("outbox_replay", self.origin.replay.map(|mark| Header::Text(mark.into())));
+    }
+
+    fn add_header(&mut self, name: &'static str, value: Option<Header>) {
+        if let Some(value) = value {
+            self.message.own_headers.push((Text::const_new(name), value));
         }
     }
 
@@ -208,6 +207,9 @@ impl Draft<'_> {
 
     fn set_properties(&mut self) {
         for role in Role::PROPERTIES {
+            if !self.row.has(role) {
+                continue;
+            }
             let reading = self.row.role(role, |value| property::set(&mut self.message, role, value));
             self.or_defect(Part::Row, role, reading);
         }
@@ -215,7 +217,7 @@ impl Draft<'_> {
 
     fn set_destination(&mut self, custom: &Headers) {
         let shape = &self.row.layout.shape;
-        let mut route = DefaultHasher::new();
+        let mut route = foldhash::quality::FixedState::default().build_hasher();
         let exchange = self.row.destination(&shape.exchange, custom, &mut route);
         let routing_key = self.row.destination(&shape.routing_key, custom, &mut route);
         self.message.exchange = self.or_defect(Part::Destination, "destination", exchange);

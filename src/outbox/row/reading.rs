@@ -9,6 +9,7 @@ use super::Values;
 use crate::outbox::{
     Text,
     field::{Field, Form, Template},
+    has_nul,
     headers::{self, Header, Headers},
     json_path::Spelling,
     layout::{Layout, Slot},
@@ -50,6 +51,10 @@ impl<'a> Row<'a> {
 
     pub fn is_computed(&self, role: Role) -> bool {
         self.computed.iter().any(|(computed, _)| *computed == role)
+    }
+
+    pub fn has(&self, role: Role) -> bool {
+        self.layout.index_of(role).is_some() || self.is_computed(role)
     }
 
     /// The role's value, converted. A problem with either step is blamed on the role's column or template.
@@ -173,5 +178,5 @@ pub fn blame(template: &Template, problem: Problem) -> Fault<'_> {
 
 /// JSON and bytes can hold a NUL, which neither AMQP's names nor the relay's own tables can.
 pub fn without_nul(text: Cow<'_, str>) -> Result<Cow<'_, str>, Problem> {
-    if text.contains('\0') { Err("holds a NUL character") } else { Ok(text) }
+    if has_nul(&text) { Err("holds a NUL character") } else { Ok(text) }
 }

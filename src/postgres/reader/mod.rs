@@ -32,10 +32,9 @@ use crate::outbox::{
     tableless::Tableless,
 };
 
-#[expect(clippy::large_enum_variant, reason = "most events are messages, and a box would cost each an allocation")]
 pub enum Event {
     Begin,
-    Message(Message),
+    Message(Box<Message>),
     Commit(Checkpoint),
     /// The server has sent everything up to here, unless a transaction is open.
     Reached {
@@ -267,23 +266,25 @@ impl<'a> Reader<'a> {
                     Some(Some(Ok(layout))) if layout.columns().len() != values.len() => {
                         return Err(Malformed("a row does not match its table's description").into());
                     }
-                    Some(Some(Ok(layout))) => Some(
-                        layout.message(&values, Origin { buffer: Some(data), ..next_origin(&mut self.transaction)? }),
-                    ),
+                    Some(Some(Ok(layout))) => {
+                        let origin = Origin { buffer: Some(data), ..next_origin(&mut self.transaction)? };
+                        Some(Box::new(layout.message(&values, origin)))
+                    }
                 }
             }
             Change::Message { transactional, lsn, prefix, content } => {
-                self.emitted(transactional, lsn, prefix, content)?
+                self.emitted(transactional, lsn, prefix, content)?.map(Box::new)
             }
             Change::Ignored => None,
         };
-        let Some(message) = message else { return Ok(None) };
+        let Some(mut message) = message else { return Ok(None) };
         self.count += 1;
+        message.sequence = self.count;
         if let Some(Position { commit, index: 0 }) = message.position {
             // A message outside any transaction is its own checkpoint.
             self.pending = Some(Event::Reached { checkpoint: self.reach(commit), wants_reply: false });
         }
-        Ok(Some(Event::Message(Message { sequence: self.count, ..message })))
+        Ok(Some(Event::Message(message)))
     }
 
     fn emitted(&mut self, transactional: bool, lsn: Lsn, prefix: &[u8], content: &[u8]) -> Result<Option<Message>> {

@@ -4,10 +4,9 @@
 //! takes is first returned and then acknowledged, so an ack alone proves nothing. The return carries no tag, and
 //! can overtake the acks of earlier messages, so it is recognised by the message's id and destination.
 
-use std::{
-    collections::VecDeque,
-    hash::{BuildHasher, RandomState},
-};
+use std::{collections::VecDeque, hash::BuildHasher};
+
+use foldhash::quality::RandomState;
 
 use crate::{
     outbox::{

@@ -7,7 +7,6 @@ mod probe;
 mod replies;
 
 use std::{
-    collections::HashSet,
     future::poll_fn,
     task::{Context, Poll},
 };
@@ -17,6 +16,7 @@ use amq_protocol::{
     protocol::{AMQPClass, basic, channel, confirm, connection::AMQPMethod as Notice, exchange},
     types::{FieldTable, ShortString},
 };
+use foldhash::HashSet;
 
 pub use self::probe::PublishProbe;
 use self::{
@@ -73,7 +73,7 @@ impl AmqpPublisher {
             is_open: [false; 3],
             is_blocked: false,
             is_suspect: false,
-            known_exchanges: HashSet::new(),
+            known_exchanges: HashSet::default(),
             confirms: Confirms::default(),
             returning: None,
             events: Vec::new(),

@@ -115,7 +115,7 @@ impl Fetch for Due<'_> {
         });
         // As one transaction, so that a stop does not come between a message and those that it is held with.
         let mut events = vec![SourceEvent::Begin];
-        events.extend(due.into_iter().map(|(message, retry)| SourceEvent::Retry(message, retry)));
+        events.extend(due.into_iter().map(|(message, retry)| SourceEvent::Retry(message.into(), retry)));
         events.push(SourceEvent::Commit(Checkpoint::after(self.count)));
         Ok(Some(events))
     }

@@ -139,7 +139,7 @@ impl Fetch for Listed<'_> {
             events.push(SourceEvent::Commit(Checkpoint::after(message.sequence - 1)));
             // Each row is a transaction, so that a stop reads on to the checkpoint after the last row that it sent.
             events.push(SourceEvent::Begin);
-            events.push(SourceEvent::Message(message));
+            events.push(SourceEvent::Message(message.into()));
         }
         let complete = self.unsent.last().map_or(self.rows.done, |next| next.sequence - 1);
         events.push(SourceEvent::Commit(Checkpoint::after(complete)));

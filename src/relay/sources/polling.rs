@@ -167,7 +167,7 @@ impl Fetch for Polling<'_> {
             if let Some(row) = &message.row {
                 self.taken.push_back((self.count, row.clone()));
             }
-            events.push(SourceEvent::Message(message));
+            events.push(SourceEvent::Message(message.into()));
             events.push(SourceEvent::Reached(Checkpoint::after(self.count)));
         }
         Ok(Some(events))

@@ -43,7 +43,7 @@ impl Source {
             events.push_back((time, SourceEvent::Begin));
             for row in transaction {
                 count += 1;
-                events.push_back((time, SourceEvent::Message(row.message.clone())));
+                events.push_back((time, SourceEvent::Message(row.message.clone().into())));
                 if random.u8(..4) == 0 {
                     // A keepalive does not wait for the rest of the transaction.
                     events.push_back((time, SourceEvent::Reached(Checkpoint { lsn, count })));
@@ -111,7 +111,7 @@ impl Source {
         self.events.push_back((time, SourceEvent::Begin));
         for (row, retry) in due {
             let message = Message { scheduled_for: None, route: 0, ..world.plan.rows[row].message.clone() };
-            self.events.push_back((time, SourceEvent::Retry(message, retry)));
+            self.events.push_back((time, SourceEvent::Retry(message.into(), retry)));
         }
         self.events.push_back((time, SourceEvent::Commit(Checkpoint::after(self.count))));
     }

@@ -56,17 +56,17 @@ enum OwnHeader {
 }
 
 /// Postgres cannot store a NUL in text. A name that has one is also kept whole in the envelope.
-pub fn searchable(text: &Text) -> Text {
-    if text.contains('\0') { text.replace('\0', "?").into() } else { text.clone() }
+pub fn searchable(text: &str) -> Text {
+    if text.contains('\0') { text.replace('\0', "?").into() } else { text.into() }
 }
 
 impl Names {
     pub fn of(message: &Message) -> Self {
         Self {
             id: searchable(&message.id),
-            event_type: message.event_type.as_ref().map(searchable),
-            aggregate_type: message.aggregate_type.as_ref().map(searchable),
-            aggregate_id: message.aggregate_id.as_ref().map(searchable),
+            event_type: message.event_type.as_deref().map(searchable),
+            aggregate_type: message.aggregate_type.as_deref().map(searchable),
+            aggregate_id: message.aggregate_id.as_deref().map(searchable),
         }
     }
 }
