@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use uuid::Uuid;
+
 use crate::{
     outbox::{
-        failure::Result,
+        failure::{Failure, Result},
         receipt::{IdKind, RowKey},
     },
     postgres::{name::SlotName, parameter::array_literal, sql::Sql},
@@ -43,6 +45,10 @@ fn has_zone(time: &str) -> bool {
     time.get("2000-01-01 ".len()..).is_some_and(|clock| clock.contains(['+', '-']))
 }
 
+fn uuid(row: &RowKey) -> Result<Uuid> {
+    Uuid::try_parse(&row.id).map_err(|_| Failure::outage(format!("the id of a row of {} is no uuid", row.table)))
+}
+
 /// One row is written for each table and fate.
 pub async fn write<'a>(sql: &Sql, slot: &SlotName, rows: impl IntoIterator<Item = (&'a RowKey, Fate)>) -> Result<()> {
     let mut groups: BTreeMap<(&str, Fate, IdKind, bool), Vec<&RowKey>> = BTreeMap::new();
@@ -54,11 +60,20 @@ pub async fn write<'a>(sql: &Sql, slot: &SlotName, rows: impl IntoIterator<Item 
     }
     let (mut tables, mut fates, mut kinds) = (Vec::new(), Vec::new(), Vec::new());
     let (mut ids, mut checksums, mut times, mut local_times) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    // Postgres is slow at reading uuids from text. They go in one array, of which each row takes a stretch.
+    let (mut uuids, mut firsts, mut lasts) = (Vec::new(), Vec::new(), Vec::new());
     for ((table, fate, kind, has_checksums), rows) in &groups {
         tables.push(*table);
         fates.push(fate.name());
         kinds.push(*kind as i32);
-        ids.push(array_literal(rows.iter().map(|row| row.id.as_str())));
+        firsts.push(uuids.len() as i32 + 1);
+        if *kind == IdKind::Uuid {
+            for row in rows {
+                uuids.push(uuid(row)?);
+            }
+        }
+        lasts.push(uuids.len() as i32);
+        ids.push((*kind != IdKind::Uuid).then(|| array_literal(rows.iter().map(|row| row.id.as_str()))));
         let sums: Vec<String> = rows.iter().filter_map(|row| Some(row.checksum?.to_string())).collect();
         checksums.push(has_checksums.then(|| format!("{{{}}}", sums.join(","))));
         let mut created: Vec<&str> = rows.iter().filter_map(|row| row.created.as_deref()).collect();
@@ -68,16 +83,21 @@ pub async fn write<'a>(sql: &Sql, slot: &SlotName, rows: impl IntoIterator<Item 
     }
     let statement = format!(
         "INSERT INTO outbox_cdc.receipts (slot, table_name, outcome, uuids, numbers, texts, checksums, newest, newest_local)
-         SELECT $1, name, fate, CASE kind WHEN {} THEN ids END::uuid[], CASE kind WHEN {} THEN ids END::bigint[],
+         SELECT $1, name, fate, CASE kind WHEN {} THEN ($11)[first:last] END, CASE kind WHEN {} THEN ids END::bigint[],
                 CASE kind WHEN {} THEN ids END::text[], checksums::integer[],
                 (SELECT max(time) FROM unnest(times::timestamptz[]) time),
                 (SELECT max(time) FROM unnest(local_times::timestamp[]) time)
-         FROM unnest($2, $3, $4, $5, $6, $7, $8) r(name, fate, kind, ids, checksums, times, local_times)",
+         FROM unnest($2, $3, $4, $5, $6, $7, $8, $9, $10)
+              r(name, fate, kind, ids, checksums, times, local_times, first, last)",
         IdKind::Uuid as i32,
         IdKind::Integer as i32,
         IdKind::Text as i32,
     );
-    sql.execute(&statement, &[&&**slot, &tables, &fates, &kinds, &ids, &checksums, &times, &local_times]).await?;
+    sql.execute(
+        &statement,
+        &[&&**slot, &tables, &fates, &kinds, &ids, &checksums, &times, &local_times, &firsts, &lasts, &uuids],
+    )
+    .await?;
     Ok(())
 }
 
