@@ -45,6 +45,8 @@ def measure(bench: Bench, kind: str, contender: str) -> Record:
             meter.reach(queue, 1, relay)
 
         start = database.wal_position()
+        broker_before = bench.servers.broker_seconds()
+        relay_before = relay.cpu_seconds() if relay else 0
         transaction = f"BEGIN;\nINSERT INTO orders (note) VALUES ('confirmed');\n{EVENTS[kind]};\nCOMMIT"
         with database.writer(transaction, f"-c{WRITERS}", f"-T{bench.scaled(SECONDS)}") as writer:
             writer.finish()
@@ -53,5 +55,7 @@ def measure(bench: Bench, kind: str, contender: str) -> Record:
         if relay:
             # A relay that falls behind leaves the application more of the machine.
             figures["delivered_percent"] = (queue.depth() - 1) / commits * 100
+            figures["relay_microseconds"] = (relay.cpu_seconds() - relay_before) / commits * 1e6
+            figures["broker_microseconds"] = (bench.servers.broker_seconds() - broker_before) / commits * 1e6
             meter.reach(queue, commits + 1, relay)
         return figures | {"wal_bytes_per_commit": (database.wal_position() - start) / commits}

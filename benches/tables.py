@@ -40,6 +40,8 @@ LISTINGS = [
             "commits_per_second": "Commits a second",
             "wal_bytes_per_commit": "WAL bytes each",
             "delivered_percent": "% delivered meanwhile",
+            "relay_microseconds": "Relay's µs each",
+            "broker_microseconds": "RabbitMQ's µs each",
         },
     ),
     ("Backfill, replay, marks and scheduled messages", "paths", {RATE: "Messages a second", PEAK: "Peak MB"}),
