@@ -4,7 +4,8 @@
 -- Building an index blocks inserts. On a large table in use, write CREATE INDEX CONCURRENTLY, which
 -- Postgres allows on a plain table and on each partition, but not on their parent.
 
--- prune and --retention; replay --since and --until, with or without --event-type.
+-- prune and --retention; replay --since and --until, with or without --event-type; a first start on a
+-- large table.
 CREATE INDEX IF NOT EXISTS outbox_messages_created_at ON outbox_messages (created_at);
 
 -- replay --aggregate-id. The primary key serves replay --id.
