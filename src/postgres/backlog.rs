@@ -112,6 +112,16 @@ impl Messages<'_> {
         }
     }
 
+    /// A column that messages are made from, and that some of the rows read so far came without.
+    pub fn absent_column(&self) -> Option<&str> {
+        self.reader.relations().absent_column.as_deref()
+    }
+
+    /// Whether a row may have been passed over, or have ended the reading, because of its columns.
+    pub fn has_unreadable_shape(&self) -> bool {
+        self.reader.relations().has_unreadable_shape
+    }
+
     /// Cancel-safe.
     pub async fn next(&mut self) -> Result<Option<Message>> {
         loop {

@@ -61,6 +61,10 @@ pub struct Relations<'a> {
     parents: HashMap<u32, u32>,
     /// The parent that the last change named, if that change was known to be one partition's.
     provisional: Option<u32>,
+    /// The first column that messages are made from, and that one of the tables was described without.
+    pub absent_column: Option<String>,
+    /// Whether one of the tables was described in a shape that its mapping cannot read.
+    pub has_unreadable_shape: bool,
 }
 
 impl<'a> Relations<'a> {
@@ -81,6 +85,8 @@ impl<'a> Relations<'a> {
             just_described: Vec::new(),
             parents: HashMap::new(),
             provisional: None,
+            absent_column: None,
+            has_unreadable_shape: false,
         }
     }
 
@@ -134,7 +140,8 @@ impl<'a> Relations<'a> {
         let Some(place) = self.by_oid.get(&relation.oid).or_else(by_name).copied() else { return Some(relation) };
         // The table may be renamed aside while transactions that write to it are still to come.
         self.by_oid.insert(relation.oid, place);
-        self.described.insert(relation.oid, self.of_table(relation, place));
+        let described = self.of_table(relation, place);
+        self.described.insert(described.relation.oid, described);
         None
     }
 
@@ -143,8 +150,8 @@ impl<'a> Relations<'a> {
         let other = |relation, reading| Described { relation, place: None, is_stranger: false, reading, earlier: None };
         let described = match kinship {
             Kinship::Stranger => Described { is_stranger: true, ..other(relation, None) },
-            Kinship::Partition(table) => match self.by_oid.get(&table) {
-                Some(place) => self.of_table(relation, *place),
+            Kinship::Partition(table) => match self.by_oid.get(&table).copied() {
+                Some(place) => self.of_table(relation, place),
                 None => other(relation, None),
             },
             Kinship::Matched { source, .. } => {
@@ -156,9 +163,14 @@ impl<'a> Relations<'a> {
         self.attribute(oid, None);
     }
 
-    fn of_table(&self, relation: Relation, place: usize) -> Described {
+    fn of_table(&mut self, relation: Relation, place: usize) -> Described {
         let table = &self.outbox.tables[place];
+        if self.absent_column.is_none() {
+            let mut read = table.table.columns.iter().map(|it| &it.name).filter(|name| table.mapping.reads(name));
+            self.absent_column = read.find(|name| relation.columns.iter().all(|it| it.name != **name)).cloned();
+        }
         let layout = Layout::new(&table.mapping, relation.columns.clone());
+        self.has_unreadable_shape |= layout.is_err();
         let earlier =
             layout.is_err().then(|| (table.complete_at, self.by_own_columns(table.mapping.source.clone(), &relation)));
         Described { relation, place: Some(place), is_stranger: false, reading: Some(layout), earlier }
@@ -203,12 +215,14 @@ pub async fn look_up(server: &Server, sql: &Sql, outbox: &Outbox, relation: &Rel
                                        AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = $1))";
         let row = sql.row(query, &[&relation.schema, &relation.name, &relation.oid]).await?;
         let coverage = Coverage::read(server, sql, &outbox.definition.publication, &vec![relation.oid]).await?;
-        let has_been_tried =
-            outbox.waiting.iter().any(|waiting| waiting.table.oid == relation.oid && waiting.is_carried);
+        let waiting = outbox.waiting.iter().find(|waiting| waiting.table.oid == relation.oid);
+        let has_been_tried = waiting.is_some_and(|waiting| waiting.is_carried);
+        // Its messages are set aside by name, and it may have had another when the row was written.
+        let qualified = waiting.map_or(row.try_get::<_, &str>(0)?, |waiting| waiting.table.qualified.as_str());
         let source = SourceTable {
             schema: relation.schema.clone(),
             name: relation.name.clone(),
-            qualified: row.try_get::<_, &str>(0)?.into(),
+            qualified: qualified.into(),
             is_tenant: pattern.has_schema_pattern(),
             time_zone: outbox.time_zone.clone(),
         };

@@ -60,7 +60,7 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
         setup.check_marks(&mut outbox, Some(start)).await?;
     }
 
-    let (keeps_slot, unrecoverable) = match start {
+    let (keeps_slot, rowless) = match start {
         Start::Table => examine(&target, &outbox).await?,
         _ => (false, count_rowless(&target, &outbox).await),
     };
@@ -82,6 +82,13 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
     if given_up > 0 {
         plan += &format!("- skips {} that may never have been delivered\n", output::count(given_up, "row"));
     }
+    if keeps_slot && rowless.count > 0 && to_send > 0 {
+        plan += &format!(
+            "- leaves {} without a row in the slot, which those rows may overtake, also within an aggregate\n",
+            output::count(rowless.count, "message")
+        );
+    }
+    let unrecoverable = if keeps_slot { Affected::default() } else { rowless };
     plan += &match (unrecoverable.count, &unrecoverable.cut_short) {
         (0, None) => "No message that waits in the slot will be lost.".into(),
         (0, Some(why)) => format!(
@@ -112,12 +119,12 @@ pub async fn run(global: &Global, args: Args) -> Result<()> {
     Ok(())
 }
 
-/// Whether the slot can be kept, and what is lost with it if not.
+/// Whether the slot can be kept, and its messages that have no row.
 async fn examine(target: &Target<'_>, outbox: &Outbox) -> Result<(bool, Affected)> {
     let (setup, mut rowless) = (target.setup(false), Affected::default());
     let examined = setup.reason_to_replace(outbox, target.record.as_ref(), |message| rowless.add(message));
     Ok(match output::busy("reading the slot", examined).await? {
-        None => (true, Affected::default()),
+        None => (true, rowless),
         Some(fault) => (false, Affected { cut_short: Some(printable(fault.cause())), ..rowless }),
     })
 }

@@ -40,6 +40,8 @@ pub struct Scope<'a> {
     pub snapshot: Option<String>,
     /// Whether the rows may have to be put in order.
     pub with_order: bool,
+    /// Whether to record each row's aggregate even where their order does not depend on it.
+    pub with_aggregate: bool,
     /// Whether an index finds the rows, though the planner may not believe it.
     pub prefers_index: bool,
     /// Whether to record the hash that shards go by.
@@ -53,7 +55,7 @@ impl<'a> Part<'a> {
 
     /// A query for the rows, with the columns that `order_by` goes by.
     pub fn select_for_order(&self) -> Result<String> {
-        select(self, 1, true, false)
+        select(self, 1, &Scope { with_order: true, ..Scope::default() })
     }
 
     /// A row's `xmin`, widened to 64 bits.
@@ -120,8 +122,7 @@ async fn copy(sql: &Sql, scope: &Scope<'_>, target: &str, begin: &str) -> Result
     let blocks = batches::blocks(sql, oids(scope)).await?;
     let mut total = 0;
     for (index, (part, blocks)) in scope.parts.iter().zip(blocks).enumerate().filter(|(_, (_, blocks))| *blocks > 0) {
-        let statement =
-            format!("INSERT INTO {target} {}", select(part, index + 1, scope.with_order, scope.with_bucket)?);
+        let statement = format!("INSERT INTO {target} {}", select(part, index + 1, scope)?);
         let copy_range = async |range: &str| sql.execute(&format!("{statement} AND {range}"), &[]).await;
         total += match batches::over_blocks(sql, begin, blocks, copy_range).await {
             Err(_) if part.table.is_matched && !part.table.exists(sql).await? => 0,
@@ -132,7 +133,8 @@ async fn copy(sql: &Sql, scope: &Scope<'_>, target: &str, begin: &str) -> Result
 }
 
 /// In the order of [`COLUMNS`].
-fn select(part: &Part<'_>, number: usize, with_order: bool, with_bucket: bool) -> Result<String> {
+fn select(part: &Part<'_>, number: usize, scope: &Scope<'_>) -> Result<String> {
+    let Scope { with_order, with_aggregate, with_bucket, .. } = *scope;
     let outbox = part.table;
     let or_null = |expression: Option<String>| expression.unwrap_or_else(|| "NULL".into());
     let kind = |role: Role| outbox.mapping.roles.get(&role).map(|column| column.kind);
@@ -143,7 +145,7 @@ fn select(part: &Part<'_>, number: usize, with_order: bool, with_bucket: bool) -
     let command = for_order(Role::Id).map(|_| "t.cmin::text::bigint".into());
     let version = for_order(Role::AggregateVersion).filter(|_| kind(Role::AggregateId).is_some());
     let aggregate = for_order(Role::AggregateId)
-        .filter(|_| version.is_some())
+        .filter(|_| with_aggregate || version.is_some())
         .map(|id| format!("concat({}, ' ') || {id}::text", or_null(outbox.column(Role::AggregateType))));
     let (number_version, text_version) = match kind(Role::AggregateVersion) {
         Some(Kind::Integer | Kind::Decimal) => (version, None),

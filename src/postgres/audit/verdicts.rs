@@ -91,6 +91,8 @@ pub struct Verdicts {
     pub table: String,
     /// Delivered rows are counted too.
     pub counts: BTreeMap<State, u64>,
+    /// Whether the slot has rows that cannot be read, which may be later than pending ones.
+    pub has_gaps: bool,
 }
 
 impl Verdicts {
@@ -126,6 +128,7 @@ impl Audit<'_> {
     /// is seen in either.
     pub async fn judge(&mut self, slot: &SlotName, pending: Pending<'_>) -> Result<Verdicts> {
         let (table, backlog_table) = (self.next_table_name(), self.next_table_name());
+        let mut has_gaps = false;
         let judged = async {
             let statement = self.verdict_query(slot).await?;
             let undelivered = self.sql.execute(&format!("CREATE UNLOGGED TABLE {table} AS {statement}"), &[]).await?;
@@ -139,7 +142,7 @@ impl Audit<'_> {
                 Pending::In(backlog)
                     if self.sql.value(&format!("SELECT EXISTS (SELECT FROM {table} WHERE {open})"), &[]).await? =>
                 {
-                    self.copy_backlog(backlog?, &backlog_table).await?;
+                    has_gaps = self.copy_backlog(backlog?, &backlog_table).await?;
                     self.sql
                         .script(&format!("{set_pending} AND (tbl, id) IN (SELECT tbl, id FROM {backlog_table})"))
                         .await?;
@@ -153,7 +156,7 @@ impl Audit<'_> {
             Ok(counts)
         };
         let counts = self.sql.patiently("BEGIN ISOLATION LEVEL REPEATABLE READ", judged).await?;
-        Ok(Verdicts { table, counts })
+        Ok(Verdicts { table, counts, has_gaps })
     }
 
     async fn verdict_query(&self, slot: &SlotName) -> Result<String> {
@@ -229,7 +232,8 @@ impl Audit<'_> {
     }
 
     /// A slot that cannot be read to its end delivers nothing beyond that point, so the rest is not pending.
-    async fn copy_backlog(&self, backlog: Backlog<'_>, target: &str) -> Result<()> {
+    /// Returns [`Verdicts::has_gaps`].
+    async fn copy_backlog(&self, backlog: Backlog<'_>, target: &str) -> Result<bool> {
         self.sql.script(&format!("CREATE UNLOGGED TABLE {target} (tbl integer, id text)")).await?;
         let insert = format!("INSERT INTO {target} SELECT * FROM unnest($1, $2)");
         let mut reader = backlog.read().await?;
@@ -253,7 +257,7 @@ impl Audit<'_> {
             }
             self.sql.execute(&insert, &[&tables, &ids]).await?;
         }
-        Ok(())
+        Ok(reader.has_unreadable_shape())
     }
 
     /// The first rows in these states, oldest first.

@@ -116,6 +116,11 @@ impl<'a> Reader<'a> {
         self.transaction.is_some()
     }
 
+    /// What has been described so far.
+    pub fn relations(&self) -> &Relations<'a> {
+        &self.relations
+    }
+
     /// Queues a status update that confirms nothing.
     pub fn ping(&mut self, wants_reply: bool) {
         if let Some(replication) = &mut self.replication {

@@ -32,25 +32,43 @@ pub struct Selection<'a> {
     pub pending: Pending<'a>,
 }
 
-/// The list goes before the slot, so an unsent row would overtake an older one that waits there. Such a one is listed
-/// too, and comes twice. Taking it out of the slot instead would lose it if it were deleted before it is sent.
-fn unsent_and_older(verdicts: &Verdicts) -> String {
-    let (unsent, is_pending) = (verdicts.rows(&State::UNSENT), State::among(&[State::Pending]));
-    if verdicts.count(&State::UNSENT) == 0 {
+/// The rows in these states, and those waiting in the slot that they must not overtake, as what follows FROM.
+///
+/// The list goes before the slot, so a row there that may be earlier than an unsent one of its aggregate is listed too,
+/// and comes twice. Taking it out of the slot instead would lose it if it were deleted before it is sent. A reset also
+/// keeps the order between aggregates, unless versions give the order: creation times could then split an aggregate.
+fn unsent_and_earlier(verdicts: &Verdicts, states: &[State], start: Start) -> String {
+    let unsent = verdicts.rows(states);
+    let is_reset = start == Start::Table;
+    // A slot that has carried everything since it began to carry a table has only rows that are later.
+    let may_be_earlier = is_reset || verdicts.has_gaps;
+    if !may_be_earlier || verdicts.count(states) == 0 || verdicts.count(&[State::Pending]) == 0 {
         return unsent;
     }
-    let is_older = format!("(created >= (SELECT max(created) FROM {unsent})) IS NOT TRUE");
-    format!("{} WHERE ({} OR {is_pending} AND {is_older})", verdicts.table, State::among(&State::UNSENT))
+    let (table, is_pending) = (&verdicts.table, State::among(&[State::Pending]));
+    format!(
+        "(SELECT * FROM {unsent} UNION ALL
+          SELECT p.* FROM {table} p
+          LEFT JOIN (SELECT tbl, coalesce(aggregate, '') AS aggregate, max(version) AS version,
+                            max(version_text) version_text, max(created) created FROM {unsent} GROUP BY 1, 2) latest
+                 ON latest.tbl = p.tbl AND latest.aggregate = coalesce(p.aggregate, '')
+          WHERE {is_pending}
+            AND (latest.tbl IS NOT NULL
+                     AND coalesce(p.version > latest.version, p.version_text > latest.version_text,
+                                  p.created > latest.created) IS NOT TRUE
+                 OR {is_reset} AND p.version IS NULL AND p.version_text IS NULL
+                     AND (p.created > (SELECT max(created) FROM {unsent})) IS NOT TRUE)) listed_rows"
+    )
 }
 
 /// The rows to send and the rows to skip, each as what follows FROM.
 fn split(audit: &Audit<'_>, verdicts: &Verdicts, start: Start) -> (String, String) {
     let none = format!("{} WHERE false", audit.rows);
     match start {
-        Start::Table => (unsent_and_older(verdicts), none),
+        Start::Table => (unsent_and_earlier(verdicts, &State::UNSENT, start), none),
         // A list is there already only if it was cut short, and the new one replaces it.
-        Start::First => (verdicts.rows(&[State::Listed, State::Missed, State::InNewTable]), none),
-        Start::Missed => (verdicts.rows(&UNACCOUNTED), none),
+        Start::First => (unsent_and_earlier(verdicts, &[State::Listed, State::Missed, State::InNewTable], start), none),
+        Start::Missed => (unsent_and_earlier(verdicts, &UNACCOUNTED, start), none),
         Start::Now => (none, verdicts.rows(&UNACCOUNTED)),
         Start::Since(time) => {
             let is_since = format!("created >= {}::timestamptz", literal(&time.to_string()));
@@ -84,7 +102,8 @@ impl Setup<'_> {
     ) -> Result<()> {
         let Selection { tables, start, snapshot, pending } = selection;
         let (sql, slot) = (self.sql, self.slot);
-        let scope = Scope { snapshot, with_order: start != Start::Now, ..Scope::of(&tables) };
+        let with_aggregate = matches!(pending, Pending::In(_));
+        let scope = Scope { snapshot, with_order: start != Start::Now, with_aggregate, ..Scope::of(&tables) };
         Audit::run(self.server, sql, scope, async |audit| {
             let verdicts = audit.judge(slot, pending).await?;
             let (sent, skipped) = split(audit, &verdicts, start);

@@ -12,6 +12,7 @@ use crate::{
         message::Message,
     },
     postgres::{
+        RESET,
         backlog::Backlog,
         continuity,
         lock::Lock,
@@ -36,6 +37,8 @@ const RECEIPT_BATCH: usize = 10_000;
 pub(super) struct Contents {
     /// Some of its messages have no row, and so cannot be sent from the table.
     pub has_rowless: bool,
+    /// A column that messages are made from, and that some of its rows lack.
+    pub absent_column: Option<String>,
     /// Why it cannot be read to its end.
     pub fault: Option<Failure>,
 }
@@ -120,7 +123,10 @@ impl Setup<'_> {
         if contents.has_rowless {
             return Ok(None);
         }
-        // The table has the columns that the slot's messages lack.
+        // The table has the columns that the slot's messages lack, or that those still to come would.
+        if let Some(column) = contents.absent_column {
+            return Ok(Some(Failure::operator(format!("rows in the slot lack the column {column}"), RESET)));
+        }
         for table in &outbox.tables {
             if let Err(fault) = publication.check_columns(self.server, table, published.coverage(table)?) {
                 return Ok(Some(fault));
@@ -150,14 +156,17 @@ impl Setup<'_> {
                 }
                 copied => copied?,
             };
-            backlog.read().await?.find_rowless(self.sql, outbox, note).await
+            let mut messages = backlog.read().await?;
+            messages.find_rowless(self.sql, outbox, note).await?;
+            Ok(messages.absent_column().map(String::from))
         };
-        let fault = match read.await {
-            Ok(()) => None,
-            Err(fault @ (Failure::Operator(_) | Failure::Unmappable(_))) => Some(fault),
-            Err(failure) => return Err(failure),
-        };
-        Ok(Contents { has_rowless, fault })
+        match read.await {
+            Ok(absent_column) => Ok(Contents { has_rowless, absent_column, fault: None }),
+            Err(fault @ (Failure::Operator(_) | Failure::Unmappable(_))) => {
+                Ok(Contents { has_rowless, absent_column: None, fault: Some(fault) })
+            }
+            Err(failure) => Err(failure),
+        }
     }
 
     /// Repairs the publication, keeps or replaces the slot, and lists the rows to send.
