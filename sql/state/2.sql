@@ -98,11 +98,13 @@ CREATE TABLE outbox_cdc.held_messages (
     attempts        integer     NOT NULL,
     -- Counts an operator's changes, so that the verdict on an older version is not recorded.
     revision        integer     NOT NULL DEFAULT 0,
+    -- The table that a parked message waits for, whatever it is renamed to.
+    parked_for      regclass,
     -- Whether new messages of the aggregate queue behind this one.
     blocking        boolean     NOT NULL,
     slot            text        NOT NULL,
     state           text        NOT NULL
-        CHECK (state IN ('queued', 'waiting', 'failed', 'paused', 'scheduled', 'released', 'discarded')),
+        CHECK (state IN ('queued', 'waiting', 'failed', 'paused', 'parked', 'scheduled', 'released', 'discarded')),
     id              text        NOT NULL,
     -- The row that it was made from. row_id is NULL where it equals id, and table_name for a tableless message.
     table_name      text,
@@ -121,7 +123,7 @@ CREATE INDEX held_messages_closed ON outbox_cdc.held_messages (closed_at) WHERE 
 
 -- The large bodies of held messages.
 CREATE TABLE outbox_cdc.held_parts (
-    seq   bigint  NOT NULL REFERENCES outbox_cdc.held_contents ON DELETE CASCADE,
+    seq   bigint  NOT NULL REFERENCES outbox_cdc.held_contents ON UPDATE CASCADE ON DELETE CASCADE,
     part  integer NOT NULL,
     bytes bytea   NOT NULL,
     PRIMARY KEY (seq, part)

@@ -227,7 +227,7 @@ impl<'a> Store<'a> {
                 held.store(&fresh, max_attempts, self.salt.as_deref()).await?;
                 let waiting = self.waiting_tables();
                 if fresh.iter().filter_map(|hold| hold.message.row.as_ref()).any(|row| waiting.contains(&&*row.table)) {
-                    held.pause_tables(&waiting).await?;
+                    held.park(outbox).await?;
                 }
                 Ok(())
             };

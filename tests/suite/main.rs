@@ -19,6 +19,7 @@ mod migrations;
 mod operating;
 mod order;
 mod outages;
+mod overtaking;
 mod polling;
 mod prune;
 mod random_migrations;

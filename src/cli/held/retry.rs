@@ -138,8 +138,9 @@ pub async fn run(target: &Target<'_>, selection: &Selection, correction: Correct
     let paused_type = change.paused_type.clone();
     let unpausing = if paused_type.is_some() { " New messages of this type flow again." } else { "" };
     let with = if corrected.is_empty() { String::new() } else { format!(", with a new {}", corrected.join(" and ")) };
-    let plan =
-        |count| format!("Retrying {count}{with}. One that is queued still waits for those before it.{unpausing}");
+    let plan = |count| {
+        format!("Retrying {count}{with}. One that is queued or parked still waits for those before it.{unpausing}")
+    };
     if !change.is_agreed(consent, "Retry?", plan)? {
         return Ok(());
     }

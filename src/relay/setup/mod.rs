@@ -29,6 +29,7 @@ use crate::{
         sql::Sql,
         state::{
             self,
+            held::Held,
             record::{Blocker, Identity, Phase, Record, Start},
         },
         upgrade,
@@ -211,6 +212,7 @@ impl Setup<'_> {
         record.resume.lsn = record.resume.lsn.max(verified.confirmed);
         record.definition = outbox.definition.clone();
         record.identity = verified.identity.clone();
+        Held { sql: self.sql, slot: self.slot }.follow_renames(outbox).await?;
         self.take_up_tables(outbox, &mut record, &known, verified).await?;
         record.save(self.sql).await?;
         Ok(record)

@@ -168,14 +168,15 @@ impl Held<'_> {
         Ok(())
     }
 
-    /// Makes the messages due now, with a fresh count of attempts. Those behind another keep their place.
+    /// Makes the messages due now, with a fresh count of attempts. Those behind another keep their place, and
+    /// parked ones go on waiting for their table.
     pub async fn retry(&self, filter: &Filter) -> Result<u64> {
         // One that is queued and was never tried has nothing to reset, and there may be millions of those.
         let statement = "
             UPDATE outbox_cdc.held_messages SET attempts = 0, revision = revision + 1, next_attempt_at = now(),
                    state = CASE WHEN state = 'queued' OR state = 'paused' AND ordering_key IS NOT NULL
                                 THEN 'queued' ELSE 'waiting' END
-            WHERE seq = ANY($1) AND (state <> 'queued' OR attempts > 0)
+            WHERE seq = ANY($1) AND (state <> 'queued' OR attempts > 0) AND state <> 'parked'
             RETURNING CASE WHEN state = 'queued' THEN ordering_key END";
         let numbers = self.numbers(filter).await?;
         for page in numbers.chunks(PAGE_ROWS) {

@@ -2,8 +2,8 @@
 //!
 //! ```text
 //!   paused ──▶ queued ──▶ waiting ──▶ released ◀── scheduled     Only the first open message of an aggregate is
-//!                            │  ▲                                waiting. Any open message can be discarded.
-//!                            ▼  │ held retry
+//!                ▲           │  ▲                                waiting. Any open message can be discarded.
+//!   parked ──────┘           ▼  │ held retry
 //!                           failed
 //! ```
 
@@ -59,7 +59,7 @@ pub struct Held<'a> {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
-    /// Waiting for a retry, paused, or queued behind another.
+    /// Waiting for a retry, paused, parked, or queued behind another.
     pub held: i64,
     pub failed: i64,
     pub scheduled: i64,
@@ -77,10 +77,11 @@ fn in_aggregate(key: &str) -> String {
     format!("ordering_key BETWEEN {key} AND {key} AND {IS_OPEN} AND slot = $1")
 }
 
-/// The number of the message whose turn it is in an aggregate. Under `hold-message` a failed one steps aside.
+/// The number of the message whose turn it is in an aggregate. Under `hold-message` a failed one steps aside, and
+/// a parked one always does.
 fn first_in_aggregate(key: &str) -> String {
     format!(
-        "(SELECT seq FROM outbox_cdc.held_messages WHERE {} AND (blocking OR state <> 'failed')
+        "(SELECT seq FROM outbox_cdc.held_messages WHERE {} AND (blocking OR state NOT IN ('failed', 'parked'))
           ORDER BY ordering_key, seq LIMIT 1)",
         in_aggregate(key)
     )
