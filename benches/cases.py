@@ -14,6 +14,7 @@ from held import Held
 from large_table import large_table
 from latency import Latency
 from marks import mark_partitions
+from operating import Operating
 from polling import Polling
 from results import (
     BASELINE,
@@ -244,6 +245,20 @@ CASES = [
         "commands",
         each(Upkeep(2_000_000, reference="upkeep-200k")),
         optional=RELEASES,
+    ),
+    Case(
+        "operating-20k",
+        "an operator's commands on another kind of table, with 20,000 rows at each stage",
+        "commands",
+        each(Operating(20_000)),
+        repeated=False,
+    ),
+    Case(
+        "operating-200k",
+        "the same with 200,000",
+        "commands",
+        each(Operating(200_000, reference="operating-20k")),
+        repeated=False,
     ),
     Case(
         "takeover",
