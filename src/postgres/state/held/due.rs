@@ -9,8 +9,8 @@ use crate::outbox::{
 };
 
 const BATCH_HEADS: u32 = 1_000;
-const BATCH_MESSAGES: u32 = 4_000;
-const BATCH_BYTES: u32 = 2 << 20;
+const BATCH_MESSAGES: u32 = 2_000;
+const BATCH_BYTES: u32 = 1 << 20;
 
 /// One snapshot, for a body in parts. Statistics that say few messages are due would have Postgres read and sort them
 /// all for each batch.
