@@ -25,7 +25,9 @@ def write(database: Database, rows: int, available_at: str = "NULL") -> None:
         f"SELECT 'invoice', md5((i % 5000)::text)::uuid, '{EVENT_TYPE}', repeat(md5(i::text), 1 + i % 32), "
         f"{available_at} FROM generate_series(t, least(t + {ROWS_PER_TRANSACTION - 1}, {rows})) i"
     )
-    database.execute(f"DO $$ BEGIN FOR t IN 1..{rows} BY {ROWS_PER_TRANSACTION} LOOP {insert}; COMMIT; END LOOP; END $$")
+    database.execute(
+        f"DO $$ BEGIN FOR t IN 1..{rows} BY {ROWS_PER_TRANSACTION} LOOP {insert}; COMMIT; END LOOP; END $$"
+    )
 
 
 @dataclass(frozen=True)
