@@ -211,7 +211,7 @@ impl<'a> Round<'a> {
             let Some(saved) = self.backfill(sql, record, first_list, link).await? else { return Ok(Ending::Stopped) };
             (sql, record) = saved;
         }
-        Held { sql: &sql, slot: &record.slot }.resume_tables(&self.outbox.waiting_names()).await?;
+        Held { sql: &sql, slot: &record.slot }.resume_tables(self.outbox.waiting_names()).await?;
         if self.options.source == Source::Poll {
             return self.poll(sql, record, link).await;
         }

@@ -37,7 +37,7 @@ impl Held<'_> {
     }
 
     /// Lets the messages of all other tables go, ahead of new ones. Those of a paused event type are then paused.
-    pub async fn resume_tables(&self, waiting: &Vec<&str>) -> Result<()> {
+    pub async fn resume_tables(&self, waiting: Vec<&str>) -> Result<()> {
         let statement = format!(
             "UPDATE outbox_cdc.held_messages
              SET blocking = ordering_key IS NOT NULL, parked_for = NULL,
@@ -45,8 +45,8 @@ impl Held<'_> {
              WHERE {IS_PARKED} AND table_name <> ALL($2) RETURNING ordering_key"
         );
         let resumed = async {
-            self.move_behind_backfill(waiting).await?;
-            let keys: Vec<Option<OrderingKey>> = self.sql.values(&statement, &[&&**self.slot, waiting]).await?;
+            self.move_behind_backfill(waiting.clone()).await?;
+            let keys: Vec<Option<OrderingKey>> = self.sql.values(&statement, &[&&**self.slot, &waiting]).await?;
             self.promote(keys.into_iter().flatten().collect()).await
         };
         self.sql.patiently(&self.begin(), resumed).await
@@ -54,7 +54,7 @@ impl Held<'_> {
 
     /// A row that was held during the backfill is older than the parked messages of its aggregate, but has a higher
     /// number. They get new ones, one at a time, since a single statement would hand them out in no certain order.
-    async fn move_behind_backfill(&self, waiting: &Vec<&str>) -> Result<()> {
+    async fn move_behind_backfill(&self, waiting: Vec<&str>) -> Result<()> {
         let query = format!(
             "WITH parked AS (SELECT seq, ordering_key AS key FROM outbox_cdc.held_messages
                              WHERE {IS_PARKED} AND table_name <> ALL($2)),
@@ -67,7 +67,7 @@ impl Held<'_> {
         );
         let renumber = "WITH moved AS (UPDATE outbox_cdc.held_contents SET seq = DEFAULT WHERE seq = $1 RETURNING seq)
                         UPDATE outbox_cdc.held_messages SET seq = (SELECT seq FROM moved) WHERE seq = $1";
-        for seq in self.sql.values::<i64>(&query, &[&&**self.slot, waiting]).await? {
+        for seq in self.sql.values::<i64>(&query, &[&&**self.slot, &waiting]).await? {
             self.sql.execute(renumber, &[&seq]).await?;
         }
         Ok(())
