@@ -86,3 +86,21 @@ fn a_slowdown_is_reported_while_it_lasts_and_not_at_the_next_message() {
     bench.deliver_all();
     assert!(!bench.delivery.is_slowed_by_order(bench.now));
 }
+
+#[test]
+fn reading_pauses_behind_a_waiting_aggregate_only_while_the_broker_has_plenty_to_do() {
+    for (aggregates, wants_input) in [(10, true), (1000, false)] {
+        let mut bench = Bench::new();
+        bench.read(0, 0);
+        bench.deliver_all();
+        for number in 0..=aggregates {
+            bench.read(number % aggregates, 0);
+        }
+        let sent: Vec<Ticket> = iter::from_fn(|| bench.delivery.poll_publish(bench.now)).collect();
+        assert_eq!(sent.len() as u64, aggregates);
+        assert_eq!(bench.delivery.wants_input(), wants_input);
+
+        bench.delivery.on_broker(BrokerEvent::Lost, bench.now);
+        assert!(bench.delivery.wants_input());
+    }
+}
