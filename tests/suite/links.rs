@@ -66,7 +66,8 @@ fn two_million_rows_in_one_transaction_fit_in_48_megabytes() {
     let scene = Scene::on(Postgres::start(&["max_wal_size=4GB"]), Rabbit::private(), "classic");
     scene.pg.run("ALTER TABLE outbox_messages DROP CONSTRAINT outbox_messages_pkey");
     let relay = scene.relay(&[]);
-    scene.insert(1..=2_000_000);
+    // Enough aggregates to keep the window full of messages in flight.
+    scene.insert_with(1..=2_000_000, &[("aggregate_id", "'o-' || n % 5000")]);
     let passed = format!("{CONFIRMED} >= '{}'", scene.wal_end());
     wait_up_to(Duration::from_secs(900), "every row", || scene.pg.holds(&passed));
     println!("peak memory: {} MB", relay.peak_megabytes());
